@@ -1,0 +1,1 @@
+"""Throughput benchmarks, each beside a peer in one run."""

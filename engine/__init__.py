@@ -1,0 +1,1 @@
+"""An asynchronous engine for Absolute Zero self-play."""
