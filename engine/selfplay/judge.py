@@ -1,0 +1,99 @@
+"""The judge: the three gates on a proposal, and the two ways to grade an answer.
+
+Programs run in the sandbox and return plain data. Every comparison happens here, with Python's `==`, so
+an expected output never enters the sandbox and no program has a say in its verdict.
+"""
+
+import re
+from collections.abc import Sequence
+from enum import StrEnum
+
+import sandbox
+from sandbox import Status
+
+OWN_RUN_SHARE = 0.25  # Of the grading limit, so that a right answer still fits on a loaded machine.
+
+# Two hash seeds put a pair in the same order half of the time, so source that may hold a set gets more.
+RUNS, RUNS_WITH_SETS = 2, 4
+MAY_HOLD_SET = re.compile(r"set|\{|keys|items|hash|\bid\b")
+
+
+class Reason(StrEnum):
+    """Why a proposal is not a task."""
+
+    FORMAT = "format"  # The proposal could not be read.
+    TOO_LONG = "too_long"  # Its solver prompt does not fit.
+    SYNTAX = "syntax"
+    NO_FUNCTION = "no_function"
+    INPUT = "input"  # Not one argument list, fails to evaluate, or is not data where it must be.
+    FORBIDDEN = "forbidden"
+    ERROR = "error"
+    TIMEOUT = "timeout"
+    MEMORY = "memory"
+    CRASH = "crash"
+    NO_OUTPUT = "no_output"  # `f` returned None.
+    NOT_DATA = "not_data"
+    TOO_LARGE = "too_large"  # The program, an input or an output.
+    NONDETERMINISTIC = "nondeterministic"
+
+
+class Rejected(Exception):
+    """A proposal failed a gate."""
+
+    def __init__(self, reason: Reason) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+
+class Judge:
+    """Takes any text. The only exception besides Rejected is SandboxError, for a fault of ours."""
+
+    def __init__(self, box: sandbox.Sandbox) -> None:
+        self._box = box
+
+    async def outputs(self, program: str, inputs: Sequence[str]) -> tuple[str, ...]:
+        """The printed output for each input. Raises Rejected at the first gate that an input fails."""
+        return tuple([await self._output(program, arguments) for arguments in inputs])
+
+    def is_data(self, program: str, arguments: str) -> bool:
+        """Whether an argument list is only data, which may build the program's own classes."""
+        fits = max(len(program), len(arguments)) <= self._box.settings.source_chars
+        return fits and sandbox.is_data(program, arguments)
+
+    def matches(self, answer: str, output: str) -> bool:
+        """Whether `answer` is data equal to the printed `output`."""
+        if len(answer) > 2 * self._box.settings.output_chars:  # Room for looser spacing than the printer's.
+            return False
+        try:
+            return _equals(sandbox.read(answer), output)
+        except sandbox.NotData:
+            return False
+
+    async def reproduces(self, program: str, inputs: Sequence[str], outputs: Sequence[str]) -> bool:
+        """Whether `program` gives each printed output on its input. Stops at the first that it does not."""
+        for arguments, output in zip(inputs, outputs, strict=True):
+            result = await self._box.run(program, arguments)
+            if result.status is not Status.OK or not _equals(result.value, output):
+                return False
+        return True
+
+    async def _output(self, program: str, arguments: str) -> str:
+        limit = OWN_RUN_SHARE * self._box.settings.cpu_seconds
+        first = await self._box.run(program, arguments, cpu_seconds=limit)
+        if first.status is not Status.OK:
+            raise Rejected(Reason[first.status.name])
+        if first.value is None:
+            raise Rejected(Reason.NO_OUTPUT)
+        for interpreter in range(1, RUNS_WITH_SETS if MAY_HOLD_SET.search(program + arguments) else RUNS):
+            # The full limit: the first run has settled that the program is quick enough.
+            again = await self._box.run(program, arguments, interpreter=interpreter)
+            if again.status is not Status.OK or again.value != first.value:
+                raise Rejected(Reason.NONDETERMINISTIC)
+        return first.text
+
+
+def _equals(value: object, output: str) -> bool:
+    try:
+        return value == sandbox.read(output)
+    except sandbox.NotData:
+        return False

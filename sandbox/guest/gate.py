@@ -1,0 +1,67 @@
+"""The safety gate: which modules a program may import. It shapes programs; the walls are the kernel's."""
+
+from __future__ import annotations
+
+import builtins
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable, Iterator
+    from types import CodeType
+    from typing import Any, NoReturn
+
+# Loaded ahead in the workers that serve programs with imports.
+COMMON_MODULES = (
+    *("bisect", "collections", "copy", "dataclasses", "decimal", "enum", "fractions", "functools", "heapq"),
+    *("itertools", "json", "math", "operator", "re", "string", "typing", "base64"),
+)
+PURE_MODULES = (
+    *COMMON_MODULES,
+    *("__future__", "abc", "array", "binascii", "cmath", "contextlib", "difflib", "graphlib", "numbers"),
+    *("queue", "statistics", "struct", "textwrap", "unicodedata"),
+)
+IMPURE_BUILTINS = ("open", "input", "breakpoint")
+
+
+class Gate:
+    """`refuse` ends the job on the spot, so that a program cannot catch the refusal and carry on."""
+
+    def __init__(self, extra_modules: Iterable[str], refuse: Callable[[str], NoReturn]) -> None:
+        self.allowed = {name.partition(".")[0] for name in (*PURE_MODULES, *extra_modules)}
+        self.refuse = refuse
+        self.builtins = vars(builtins) | {"__import__": self._import}
+        for name in IMPURE_BUILTINS:
+            self.builtins[name] = lambda *args, _name=name, **keywords: refuse(f"{_name}()")
+
+    def inspect(self, code: CodeType) -> None:
+        """Refuses an import statement even where this input does not reach it."""
+        for name in _imports(code):
+            if not self._allows(name):
+                self.refuse(f"import {name}")
+
+    def _allows(self, name: str) -> bool:
+        return name.partition(".")[0] in self.allowed
+
+    def _import(
+        self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
+    ) -> Any:
+        if level == 0 and self._allows(name):
+            return __import__(name, globals, locals, fromlist)
+        if fromlist == [] and globals is not None:
+            # C code that needs a module comes through here like this, and then looks in sys.modules.
+            __import__(name)
+            return None
+        self.refuse(f"import {name}")
+
+
+def _imports(code: CodeType) -> Iterator[str]:
+    from opcode import EXTENDED_ARG, opmap
+
+    high, import_name = 0, opmap["IMPORT_NAME"]
+    for operation, low in zip(code.co_code[::2], code.co_code[1::2], strict=True):
+        if operation == import_name:
+            yield code.co_names[high | low]
+        high = (high | low) << 8 if operation == EXTENDED_ARG else 0
+    for constant in code.co_consts:
+        if type(constant) is type(code):
+            yield from _imports(constant)

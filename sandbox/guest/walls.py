@@ -1,0 +1,117 @@
+"""The kernel's walls: namespaces, Landlock, capabilities, resource limits and seccomp."""
+# ruff: noqa: PTH
+
+from __future__ import annotations
+
+import ctypes
+import os
+import resource
+import struct
+from _signal import SIGKILL  # type: ignore[import-not-found]
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+# These numbers are the same on x86-64 and arm64.
+NEW_USER_MOUNT_PID_NET_IPC_UTS = 0x10000000 | 0x20000 | 0x20000000 | 0x40000000 | 0x8000000 | 0x4000000
+MS_RDONLY, MS_NOSUID, MS_NODEV, MS_NOEXEC, MS_REMOUNT = 1, 2, 4, 8, 32
+MS_BIND, MS_REC, MS_PRIVATE, MNT_DETACH = 0x1000, 0x4000, 0x40000, 2
+PR_SET_PDEATHSIG, PR_SET_DUMPABLE, PR_SET_SECCOMP, PR_SET_NO_NEW_PRIVS, SECCOMP_MODE_FILTER = 1, 4, 22, 38, 2
+LANDLOCK_CREATE_RULESET, LANDLOCK_ADD_RULE, LANDLOCK_RESTRICT_SELF = 444, 445, 446
+LANDLOCK_EVERY_ACCESS, LANDLOCK_READ, LANDLOCK_PATH_BENEATH = (1 << 13) - 1, 4 | 8, 1
+CAPABILITY_VERSION_3 = 0x20080522
+
+
+def _call(name: str, *arguments: int | str | bytes | None) -> int:
+    """Calls libc. Integers go as longs, since a variadic function would read rubbish in their upper half."""
+    converted = [
+        ctypes.c_long(it) if isinstance(it, int) else os.fsencode(it) if isinstance(it, str) else it
+        for it in arguments
+    ]
+    result: int = getattr(_libc, name)(*converted)
+    if result < 0:
+        raise OSError(ctypes.get_errno(), f"{name}: {os.strerror(ctypes.get_errno())}")
+    return result
+
+
+def limit_resources(memory_bytes: int, file_bytes: int) -> None:
+    """Each fork may allocate `memory_bytes` more than this process holds now."""
+    with open("/proc/self/statm") as statm:
+        held = int(statm.read().split()[0]) * resource.getpagesize()
+    for kind, limit in (
+        (resource.RLIMIT_AS, held + memory_bytes),
+        (resource.RLIMIT_FSIZE, file_bytes),
+        (resource.RLIMIT_NOFILE, 32),
+        (resource.RLIMIT_CORE, 0),
+    ):
+        resource.setrlimit(kind, (limit, limit))
+
+
+def enter_namespaces(library: list[str], control: int) -> None:
+    """Returns in a new process, PID 1 of a world that holds only `library`. The old one waits for it."""
+    maps = {"setgroups": "deny", "uid_map": f"1 {os.geteuid()} 1", "gid_map": f"1 {os.getegid()} 1"}
+    _call("unshare", NEW_USER_MOUNT_PID_NET_IPC_UTS)
+    for name, text in maps.items():
+        with open(f"/proc/self/{name}", "w") as file:
+            file.write(text)
+    root = "/proc"  # It always exists, and covering it hides no library.
+    _call("mount", None, "/", None, MS_REC | MS_PRIVATE, None)
+    _call("mount", "tmpfs", root, "tmpfs", MS_NOSUID | MS_NODEV, None)
+    for folder in library:
+        os.makedirs(root + folder, exist_ok=True)
+        _call("mount", folder, root + folder, None, MS_BIND | MS_REC, None)
+        _make_read_only(root + folder)
+    _make_read_only(root)
+    os.chdir(root)
+    _call("pivot_root", ".", ".")
+    _call("umount2", ".", MNT_DETACH)
+    os.chdir("/")
+    if pid := os.fork():
+        os.close(0)  # The host learns of a death when the last copy of its socket closes.
+        os.close(control)
+        os.waitpid(pid, 0)
+        os._exit(0)
+
+
+def _make_read_only(mount: str) -> None:
+    locked = os.statvfs(mount).f_flag & MS_NOEXEC
+    _call("mount", None, mount, None, MS_REMOUNT | MS_BIND | MS_RDONLY | MS_NOSUID | MS_NODEV | locked, None)
+
+
+def drop_privileges() -> None:
+    _call("capset", struct.pack("Ii", CAPABILITY_VERSION_3, 0), bytes(24))
+    _call("prctl", PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+    _call("prctl", PR_SET_DUMPABLE, 0, 0, 0, 0)  # A core limit of 0 does not stop a crash reporter.
+
+
+def enter_landlock(library: list[str]) -> None:
+    """Leaves only reading, and only in `library`. Seccomp denies what Landlock's first version misses."""
+    ruleset = _call("syscall", LANDLOCK_CREATE_RULESET, struct.pack("Q", LANDLOCK_EVERY_ACCESS), 8, 0)
+    for folder in library:
+        descriptor = os.open(folder, os.O_PATH)
+        rule = struct.pack("=Qi", LANDLOCK_READ, descriptor)
+        _call("syscall", LANDLOCK_ADD_RULE, ruleset, LANDLOCK_PATH_BENEATH, rule, 0)
+        os.close(descriptor)
+    _call("syscall", LANDLOCK_RESTRICT_SELF, ruleset, 0)
+    os.close(ruleset)
+
+
+class Seal:
+    """The last wall, which each fork raises for itself: it dies with the worker, and seccomp is on."""
+
+    def __init__(self, bpf: bytes) -> None:
+        self.bpf = ctypes.create_string_buffer(bpf)
+        program = struct.pack("HP", len(bpf) // 8, ctypes.addressof(self.bpf))
+        self.die_with_worker = (PR_SET_PDEATHSIG, ctypes.c_long(SIGKILL))
+        self.filter = (PR_SET_SECCOMP, ctypes.c_long(SECCOMP_MODE_FILTER), program)
+        self.prctl = _libc.prctl
+        self.worker = os.getpid()
+
+    def close(self) -> None:
+        """If this fails the fork kills itself. No program can do that, so the fault is known to be ours."""
+        try:
+            closed = not self.prctl(*self.die_with_worker) and os.getppid() == self.worker
+            closed = closed and not self.prctl(*self.filter)
+        except BaseException:
+            closed = False
+        if not closed:
+            os.kill(os.getpid(), SIGKILL)

@@ -1,0 +1,178 @@
+"""The pool: picks the walls that this system allows, hands jobs to workers and reads what comes back."""
+
+import marshal
+from collections import defaultdict
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from enum import IntEnum
+
+import msgspec
+import trio
+
+from sandbox.guest import protocol
+from sandbox.guest.printer import NotData, TooLarge, write
+from sandbox.reader import is_data, read, unix_lines
+from sandbox.settings import Settings
+from sandbox.syscalls import compile_filter
+from sandbox.worker import Flavour, SandboxError, Walls, Worker
+
+RETRY_PAUSES = (0, 0.1, 1)
+
+# Passes only if a module loads lazily and the filter is in force.
+SELF_TEST = """
+import os
+def f():
+    try:
+        os.pipe()
+    except PermissionError:
+        return "é".encode("cp1252")
+"""
+
+
+class Status(IntEnum):
+    """How a job ended. Each is the program's own doing."""
+
+    OK = protocol.OK
+    SYNTAX = protocol.SYNTAX
+    NO_FUNCTION = protocol.NO_FUNCTION
+    INPUT = protocol.INPUT
+    FORBIDDEN = protocol.FORBIDDEN
+    ERROR = protocol.ERROR
+    NOT_DATA = protocol.NOT_DATA
+    TOO_LARGE = protocol.TOO_LARGE
+    MEMORY = protocol.MEMORY
+    TIMEOUT = protocol.TIMEOUT
+    CRASH = protocol.CRASH
+
+
+class Result(msgspec.Struct, frozen=True):
+    """With Status.OK, `text` is the printed form of `value`. Otherwise it is the job's untrusted excuse."""
+
+    status: Status
+    text: str = ""
+    value: object = None
+
+
+class Sandbox:
+    """Made by `open_sandbox`. Any number of tasks may call `run` at once; they are served in order."""
+
+    def __init__(self, settings: Settings, walls: Walls) -> None:
+        self.settings = settings
+        self.layers = walls.layers
+        self._walls = walls
+        self._slots = trio.Semaphore(settings.slots)
+        self._idle: defaultdict[Flavour, list[Worker]] = defaultdict(list)
+        self._closed = False
+
+    async def run(
+        self,
+        program: str,
+        arguments: str = "",
+        *,
+        cpu_seconds: float | None = None,
+        interpreter: int = 0,
+        gate: bool = True,
+    ) -> Result:
+        """Loads `program` in a fresh process and calls its `f` on `arguments`, the text of an argument list.
+
+        Each `interpreter` number has its own hash seed, addresses and workers. `gate=False` lets the program
+        import anything, behind the same walls. Faults of ours are retried, and then raise SandboxError.
+        """
+        if max(len(program), len(arguments)) > self.settings.source_chars:
+            await trio.lowlevel.checkpoint()
+            return Result(Status.TOO_LARGE, f"source of over {self.settings.source_chars} characters")
+        # Forking a worker with no modules loaded is much cheaper, and most programs import nothing.
+        flavour = Flavour(interpreter, preload="import" in program or "import" in arguments)
+        async with self._slots:
+            job = marshal.dumps((program, unix_lines(arguments), is_data(program, arguments), gate))
+            return await self._persist(flavour, job, cpu_seconds or self.settings.cpu_seconds)
+
+    async def _persist(self, flavour: Flavour, job: bytes, cpu_seconds: float) -> Result:
+        pauses = iter(RETRY_PAUSES)
+        while True:
+            try:
+                return await self._attempt(flavour, job, cpu_seconds)
+            except OSError as fault:
+                if (pause := next(pauses, None)) is None:
+                    raise SandboxError(
+                        f"a job keeps failing through no fault of its own: {fault}. "
+                        "If memory or CPU is short, lower sandbox.workers or sandbox.memory_mb."
+                    ) from fault
+            await self._retire(flavour)  # What killed one worker may have killed the idle ones too.
+            await trio.sleep(pause)
+
+    async def _attempt(self, flavour: Flavour, job: bytes, cpu_seconds: float) -> Result:
+        if self._closed:
+            raise SandboxError("the sandbox is closed")
+        idle = self._idle[flavour]
+        worker = idle.pop() if idle else await Worker.start(self.settings, self._walls, flavour)
+        try:
+            code, written = await worker.run(job, cpu_seconds)
+        except BaseException:
+            await worker.stop()
+            raise
+        idle.append(worker)
+        if self._closed:
+            await self._retire(flavour)
+        return decode(Status(code), written, self.settings.output_chars)
+
+    async def _retire(self, flavour: Flavour) -> None:
+        while self._idle[flavour]:
+            await self._idle[flavour].pop().stop()
+
+    async def _close(self) -> None:
+        self._closed = True
+        for flavour in list(self._idle):
+            await self._retire(flavour)
+
+    async def _test(self) -> None:
+        job = marshal.dumps((SELF_TEST, "", True, False))
+        result = await self._attempt(Flavour(0, preload=True), job, cpu_seconds=10)
+        if result.value != b"\xe9":
+            raise ConnectionError(f"the self-test gave {result.status.name} {result.text}")
+
+
+def decode(status: Status, written: bytes, limit: int) -> Result:
+    """Whatever bytes a job wrote. A value is printed again, so that no text of the job's choosing survives."""
+    text = written.decode(errors="replace")
+    if status is not Status.OK:
+        return Result(status, text[:limit])
+    try:
+        if len(text) > limit:
+            raise TooLarge(f"over {limit} characters")
+        value = read(text)
+        return Result(status, write(value, limit), value)
+    except NotData as error:
+        return Result(Status.TOO_LARGE if isinstance(error, TooLarge) else Status.NOT_DATA, str(error))
+
+
+@asynccontextmanager
+async def open_sandbox(settings: Settings) -> AsyncIterator[Sandbox]:
+    """A sandbox with every layer that works here. Raises SandboxError if those are not enough."""
+    box = await _strongest(settings)
+    try:
+        yield box
+    finally:
+        await box._close()
+
+
+async def _strongest(settings: Settings) -> Sandbox:
+    try:
+        compile_filter(files=True)
+    except (ImportError, RuntimeError, OSError) as error:
+        raise SandboxError(f"libseccomp is needed (apt-get install libseccomp2): {error}") from error
+    faults = []
+    for namespaces in (True, False) if settings.namespaces else (False,):
+        for landlock in (True, False) if settings.landlock else (False,):
+            box = Sandbox(settings, Walls(namespaces, landlock))
+            try:
+                await box._test()
+            except OSError as fault:
+                faults.append(f"\n  with {', '.join(box.layers)}: {fault}")
+                await box._close()
+            else:
+                return box
+    raise SandboxError(
+        "no sandbox can start. It needs Linux with seccomp filters allowed (as in Docker's default profile), "
+        f"/proc mounted, and every module in sandbox.extra_modules installed.{''.join(faults)}"
+    )
