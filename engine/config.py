@@ -1,0 +1,109 @@
+"""Every setting, with its default and its one-line doc. The defaults are the paper's."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from sandbox import Settings as Sandbox
+
+Count = Annotated[int, Meta(ge=1)]
+Natural = Annotated[int, Meta(ge=0)]
+Number = Annotated[float, Meta(ge=-1e9, le=1e9)]
+Positive = Annotated[float, Meta(gt=0, le=1e9)]
+NonNegative = Annotated[float, Meta(ge=0, le=1e9)]
+Share = Annotated[float, Meta(ge=0, lt=1)]
+Style = Literal["reasoning", "compact"]
+Weighting = Literal["response", "token"]
+
+
+def doc(line: str) -> Meta:
+    return Meta(description=line)
+
+
+class Table(Struct, frozen=True, forbid_unknown_fields=True):
+    """A TOML table. `None` stands for a key that is left out."""
+
+
+class SelfPlay(Table, frozen=True):
+    kinds: Annotated[tuple[str, ...], Meta(min_length=1), doc("The task kinds to play.")] = (
+        "deduction",
+        "abduction",
+        "induction",
+    )
+    style: Annotated[Style, doc("reasoning: think, then answer. compact: for very small models.")] = (
+        "reasoning"
+    )
+    chat: Annotated[
+        bool | None, doc("Put reasoning prompts in the chat template. Unset: for instruction models.")
+    ] = None
+    batch_size: Annotated[int, Meta(ge=2), doc("Episodes of each kind in a step (B).")] = 64
+    references: Annotated[Natural, doc("Past tasks shown to the proposer (K).")] = 6
+    probes: Annotated[Count, doc("Solver attempts that measure a task's difficulty (n).")] = 8
+    solver_samples: Annotated[Count, doc("How many of an episode's probes are trained on.")] = 1
+    induction_inputs: Annotated[int, Meta(ge=2), doc("Inputs of an induction task (N); half are hidden.")] = (
+        10
+    )
+    temperature: Annotated[Positive, doc("Sampling temperature of both roles.")] = 1.0
+    max_prompt_tokens: Annotated[Count, doc("Longest prompt.")] = 6144
+    max_response_tokens: Annotated[Count, doc("Longest response.")] = 8096
+    buffer_size: Annotated[Count, doc("Tasks kept of each kind; past it, one is evicted at random.")] = 16384
+    start: Annotated[Literal["identity", "empty"], doc("What the buffers hold before seeding.")] = "identity"
+    seed_file: Annotated[str | None, doc("JSON Lines of tasks to start from, as `azr check` reads.")] = None
+    seed_batches: Annotated[Natural, doc("Seeding fills each buffer toward this many batches (S).")] = 4
+    seed_rounds: Annotated[Natural, doc("Seeding gives up after this many batches of proposals.")] = 16
+    weighting: Annotated[Weighting, doc("What counts equally in a batch's statistics and loss.")] = "response"
+    proposer_weight: Annotated[NonNegative, doc("Weight of the proposer's batches (lambda).")] = 1.0
+
+    @property
+    def longest(self) -> int:
+        return self.max_prompt_tokens + self.max_response_tokens
+
+
+class Rewards(Table, frozen=True):
+    correct: Annotated[Number, doc("Solver: right.")] = 1.0
+    wrong: Annotated[Number, doc("Solver: well formed, but wrong.")] = -0.5
+    malformed: Annotated[Number, doc("Solver: no answer could be read.")] = -1.0
+    invalid: Annotated[Number, doc("Proposer: unreadable, or rejected by a gate.")] = -1.0
+    trivial: Annotated[Number, doc("Proposer: every probe was right.")] = 0.0
+    unsolved: Annotated[Number, doc("Proposer: no probe was right.")] = 0.0
+    repeated: Annotated[Number | None, doc("Proposer: already in the buffer. Unset: like any other.")] = None
+
+
+class Sampler(Table, frozen=True):
+    backend: Annotated[Literal["builtin", "sglang"], doc("builtin needs no server; sglang scales.")] = (
+        "builtin"
+    )
+    urls: Annotated[tuple[str, ...], doc("Running SGLang servers to use. Empty: azr starts its own.")] = ()
+    python: Annotated[str | None, doc("The Python that has SGLang. Unset: the one that runs azr.")] = None
+    flags: Annotated[tuple[str, ...], doc("More flags for the SGLang servers that azr starts.")] = ()
+    max_running: Annotated[Count, doc("builtin: samples decoded together.")] = 128
+    cache_gb: Annotated[Positive, doc("builtin: memory for running requests' keys and values.")] = 4.0
+    threads: Annotated[Count | None, doc("CPU threads. Unset: half the cores.")] = None
+
+
+class Learner(Table, frozen=True):
+    ranks: Annotated[Count, doc("Learner processes, with one GPU each.")] = 1
+    learning_rate: Annotated[NonNegative, doc("AdamW's constant learning rate.")] = 1e-6
+    betas: Annotated[tuple[Share, Share], doc("AdamW's betas.")] = (0.9, 0.999)
+    weight_decay: Annotated[NonNegative, doc("AdamW's weight decay.")] = 0.0
+    max_grad_norm: Annotated[Positive, doc("The gradient is clipped to this norm.")] = 1.0
+    clip: Annotated[Share, doc("The ratio is clipped to within this of 1 (epsilon).")] = 0.2
+    ratio_cap: Annotated[float, Meta(gt=1, le=1e9), doc("Largest ratio at a negative advantage.")] = 3.0
+    entropy_bonus: Annotated[NonNegative, doc("Weight of the entropy term.")] = 0.001
+    micro_batch_tokens: Annotated[Count, doc("Tokens in one pass; a longer sample goes alone.")] = 16384
+    recompute: Annotated[bool, doc("Recompute activations in the backward pass, to save memory.")] = True
+    threads: Annotated[Count | None, doc("CPU threads of each rank. Unset: half the cores in all.")] = None
+
+
+class Config(Table, frozen=True):
+    model: Annotated[str, Meta(min_length=1), doc("A Hugging Face model id, or a folder.")]
+    steps: Annotated[Count, doc("Optimizer steps.")] = 500
+    seed: Annotated[int, doc("Seeds every draw.")] = 0
+    max_lag: Annotated[Natural, doc("Most versions that a trained token may be old. 0 is on-policy.")] = 2
+    device: Annotated[Literal["auto", "cpu"], doc("auto uses the visible GPUs, if there are any.")] = "auto"
+    stall_seconds: Annotated[Positive, doc("The run stops if nothing finishes for this long.")] = 1800.0
+    selfplay: SelfPlay = SelfPlay()
+    rewards: Rewards = Rewards()
+    sampler: Sampler = Sampler()
+    learner: Learner = Learner()
+    sandbox: Sandbox = Sandbox()
