@@ -1,0 +1,40 @@
+"""Two ways of waiting that trio leaves to its users."""
+
+from collections.abc import Awaitable, Callable, Iterable
+from typing import TypeVar
+
+import trio
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+async def each(function: Callable[[T], Awaitable[R]], items: Iterable[T]) -> list[R]:
+    """Runs `function` on all items at once. Results are in the items' order, whichever finished first."""
+    results: dict[int, R] = {}
+
+    async def run(index: int, item: T) -> None:
+        results[index] = await function(item)
+
+    async with trio.open_nursery() as nursery:
+        for index, item in enumerate(items):
+            nursery.start_soon(run, index, item)
+    return [results[index] for index in range(len(results))]
+
+
+class Level:
+    """A number that only rises, and that tasks can wait on."""
+
+    def __init__(self, value: int = 0) -> None:
+        self.value = value
+        self._rose = trio.Event()
+
+    def rise(self, value: int) -> None:
+        self.value = value
+        self._rose.set()
+        self._rose = trio.Event()
+
+    async def reach(self, value: int) -> None:
+        await trio.lowlevel.checkpoint()
+        while self.value < value:
+            await self._rose.wait()

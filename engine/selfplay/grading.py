@@ -1,0 +1,24 @@
+"""Validating a proposal and grading its answers: the same code for training and for `azr check`."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from engine.concurrency import each
+from engine.selfplay.judge import Judge, Reason, Rejected
+from engine.selfplay.task import Kind, Task
+
+
+async def validate(judge: Judge, kind: Kind, proposal: Task) -> Task:
+    """The proposal with its outputs, if it passes the gates. Raises `Rejected` if not."""
+    count = len(proposal.inputs)
+    if not (count >= 2 if kind.many_inputs else count == 1) or not kind.accepts(judge, proposal):
+        raise Rejected(Reason.INPUT)
+    return replace(proposal, outputs=await judge.outputs(proposal.program, proposal.inputs))
+
+
+async def grade(judge: Judge, kind: Kind, task: Task, answers: Sequence[str | None]) -> list[bool | None]:
+    """Whether each answer is right, or None where there is no answer. Identical answers are graded once."""
+    distinct = [answer for answer in dict.fromkeys(answers) if answer is not None]
+    verdicts = dict(zip(distinct, await each(lambda a: kind.grade(judge, task, a), distinct), strict=True))
+    return [None if answer is None else verdicts[answer] for answer in answers]

@@ -1,0 +1,69 @@
+"""Proposing a program and one input, which deduction and abduction do alike."""
+
+import re
+
+from engine.config import SelfPlay, Style
+from engine.selfplay.prompts import Form, blocks
+from engine.selfplay.task import Task
+
+_REASONING = """\
+Invent a Python puzzle: a program and one input for it. GOAL
+
+Make it hard but fair. Good puzzles carry state through several steps, with data structures, recursion, \
+search or dynamic programming, and can still be worked out by careful thought alone.
+
+Rules for the program:
+{% include "program_rules" %}
+
+{% include "input_syntax" %}
+{% if references %}
+Here are earlier puzzles. Yours must differ from all of them in what it computes.
+{% for task in references %}
+```python
+{{ task.program }}
+```
+```input
+{{ task.inputs[0] }}
+```
+```output
+{{ task.outputs[0] }}
+```
+{% endfor %}{% endif %}
+Plan the puzzle first. Your answer is two fenced blocks, in this form:
+```python
+def f(word, counts):
+    ...
+```
+```input
+'pear', {'p': 2}
+```"""
+
+_COMPACT = """\
+{% for task in references %}```python
+{{ task.program }}
+
+print(f({{ task.inputs[0] }}))
+```
+
+{% endfor %}```python
+def f("""
+
+# A line that prints one call of f, and perhaps ends in a comment.
+CALL = re.compile(r"^print\(f\((.*?)\)\)[ \t]*(?:#.*)?$", re.MULTILINE)
+
+
+def proposer_forms(goal: str) -> dict[Style, Form[Task]]:
+    return {
+        "reasoning": Form(_REASONING.replace("GOAL", goal), _read_blocks),
+        "compact": Form(_COMPACT, _read_script, stop=("```",)),
+    }
+
+
+def _read_blocks(answer: str, _: SelfPlay) -> Task | None:
+    programs, inputs = blocks(answer, "python"), blocks(answer, "input")
+    return Task(programs[0], (inputs[0],)) if programs and inputs else None
+
+
+def _read_script(text: str, _: SelfPlay) -> Task | None:
+    call = CALL.search(text)
+    return Task("def f(" + text[: call.start()].rstrip(), (call[1],)) if call else None

@@ -1,0 +1,86 @@
+"""Turns prompts into token ids and samples into text, without importing torch."""
+
+import json
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+import trio
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from engine.errors import AzrError
+
+_SLOT = "@@turn@@"
+
+
+class Tokenizer:
+    """A model folder's tokenizer. A special token's name inside a prompt stays plain text."""
+
+    def __init__(self, folder: Path, chat: bool | None = None) -> None:
+        """`chat` says whether turns use the model's chat template. None: if it is an instruction model."""
+        self._tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        settings = _read(folder / "tokenizer_config.json")
+        special = {
+            name: token["content"] if isinstance(token, dict) else token
+            for name, token in settings.items()
+            if name.endswith("_token") and isinstance(token, dict | str)
+        }
+        ends = [
+            _read(folder / name).get("eos_token_id") for name in ("config.json", "generation_config.json")
+        ]
+        ends.append(self._tokenizer.token_to_id(special.get("eos_token", "")))
+        self.end_ids = {
+            i for end in ends if end is not None for i in (end if isinstance(end, list) else [end])
+        }
+
+        file = folder / "chat_template.jinja"
+        template = file.read_text(encoding="utf-8") if file.exists() else settings.get("chat_template")
+        if chat and not template:
+            raise AzrError(f"selfplay.chat is set, but {folder} has no chat template. Remove the key.")
+        self.chat = False
+        if template and chat is not False:
+            head, _, self._tail = _render(template, special).partition(_SLOT)
+            self._head_ids, self._tail_ids = self._ids(head, False), self._ids(self._tail, False)
+            # Base models may ship a template too, but they do not end a turn with the token they stop at.
+            self.chat = chat or not self.end_ids.isdisjoint(self._tail_ids)
+        self._tokenizer.encode_special_tokens = True
+
+    async def encode(self, text: str, opening: str | None = None) -> list[int]:
+        """Plain `text` or, given the `opening` of a reply, a user's turn that the reply follows."""
+        return await trio.to_thread.run_sync(self._encode, text, opening)
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self._tokenizer.decode(ids, skip_special_tokens=True))
+
+    def _encode(self, text: str, opening: str | None) -> list[int]:
+        if opening is None:
+            return self._ids(text, True)
+        if not self.chat:
+            return self._ids(f"User: {text}\n\nAssistant: {opening}", True)
+        opened = self._tail.rstrip().endswith(opening)
+        reply = [] if opened else self._ids(opening, False)
+        return self._head_ids + self._ids(text, False) + self._tail_ids + reply
+
+    def _ids(self, text: str, framed: bool) -> list[int]:
+        # The batch call is the one that releases the GIL.
+        return list(self._tokenizer.encode_batch_fast([text], add_special_tokens=framed)[0].ids)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    return dict(json.loads(path.read_bytes())) if path.exists() else {}
+
+
+def _render(template: str, special: dict[str, str]) -> str:
+    jinja = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    return jinja.from_string(template).render(
+        messages=[{"role": "user", "content": _SLOT}],
+        add_generation_prompt=True,
+        strftime_now=datetime.now().strftime,
+        tools=None,
+        **special,
+    )

@@ -1,0 +1,43 @@
+import os
+import subprocess
+import sys
+from functools import cache
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("seeded")
+# Tests start other processes on the same cores, where spinning thread pools would starve them.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+
+
+@pytest.fixture(scope="session")
+def tiny_models(tmp_path_factory):
+    from tests.tiny import make_model
+
+    return cache(lambda architecture: make_model(tmp_path_factory.mktemp(architecture), architecture))
+
+
+@pytest.fixture(scope="session")
+def tiny(tiny_models):
+    return tiny_models("qwen2")
+
+
+@pytest.fixture(scope="session")
+def sglang_python():
+    return os.path.abspath(os.environ["SGLANG_PYTHON"])  # noqa: PTH100 (resolving would leave the environment)
+
+
+@pytest.fixture
+def azr(tmp_path):
+    """Runs the command as a user would."""
+
+    def run(*arguments):
+        command = [sys.executable, "-m", "engine", *map(str, arguments)]
+        return subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, timeout=300)
+
+    return run

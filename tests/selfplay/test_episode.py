@@ -1,0 +1,163 @@
+"""Whole episodes with the real sandbox and a scripted model."""
+
+from random import Random
+
+import pytest
+
+from engine.config import Config, SelfPlay
+from engine.errors import AzrError
+from engine.messages import Completion
+from engine.selfplay.batches import score_proposer, score_solver
+from engine.selfplay.episode import Game
+from engine.selfplay.judge import Judge, Reason
+from engine.selfplay.kinds import KINDS
+from engine.selfplay.seeding import seed_buffers
+from engine.selfplay.task import IDENTITY, Task
+from engine.tokenizer import Tokenizer
+from sandbox import Settings, open_sandbox
+
+EMPTY = dict.fromkeys(KINDS, ())
+REVERSER = Task("def f(s):\n    return ' '.join(w[::-1] for w in s.split(' '))", ("'ab'",), ("'ba'",))
+
+
+def tagged(answer):
+    return f"Let me see.</think>\n<answer>{answer}</answer>"
+
+
+def triplet(body, arguments):
+    return tagged(f"```python\ndef f(x):\n    return {body}\n```\n```input\n{arguments}\n```")
+
+
+@pytest.fixture
+async def script(tiny):
+    """Makes a game whose model gives these lists of replies in turn, and a list of the prompts it saw."""
+    tokenizer = Tokenizer(tiny)
+
+    def make(*turns, **settings):
+        prompts = []
+
+        async def sample(request):
+            prompts.append(tokenizer.decode(request.prompt))
+            replies = [await tokenizer.encode(text) for text in turns[len(prompts) - 1]]
+            assert len(replies) == request.n
+            return [Completion(ids, [0.0] * len(ids), [0] * len(ids), False) for ids in replies]
+
+        return Game(SelfPlay(**settings), Judge(box), tokenizer, sample, ["math"]), prompts
+
+    async with open_sandbox(Settings(workers=1)) as box:
+        yield make
+
+
+def rewards(game, episode):
+    config = Config("none", selfplay=game.settings)
+    return score_proposer("", [episode], [True], config).rewards + score_solver("", [episode], config).rewards
+
+
+@pytest.mark.parametrize(
+    ("body", "gold", "guesses", "expected"),
+    [
+        ("(x - 7) ** 2", 12, [12, 2, 12, 0, 2, 12, 5, 12], [0.25, 1]),
+        ("x % 5", 3, [4, 3, 8, 13, 10, 18, 23, -7], [0.25, -0.5]),
+        ("x ** 2 % 23", 2, [5, 71, 7, 9, 21, 11, 3, 16], [0.75, -0.5]),
+        ("x + 1", 10, [10] * 8, [0, 1]),
+        ("x ** 17 % 101", 5, range(10, 18), [0, -0.5]),
+    ],
+)
+async def test_the_lessons_abduction_episodes(script, body, gold, guesses, expected):
+    game, _ = script([triplet(body, gold)], [tagged(guess) for guess in guesses])
+    assert rewards(game, await game.play(KINDS["abduction"], EMPTY, 0, Random(0))) == expected
+
+
+async def test_a_deduction_solver_earns_by_form_and_by_value(script):
+    replies = [
+        tagged("```output\n{3, 4, 6}\n```"),
+        tagged("{3, 4}"),
+        tagged("set([6, 3, 2 + 2])"),
+        "<answer>{3, 4, 6}</answer>",
+        "</think> so <answer>{3, 4, 6}</answer>",
+        "</think><answer>{3, 4, 6}",
+    ]
+    game, prompts = script([triplet("set(x)", "[6, 3, 4]")], replies, probes=6, solver_samples=6)
+    episode = await game.play(KINDS["deduction"], EMPTY, 0, Random(0))
+    assert rewards(game, episode) == pytest.approx([5 / 6, 1, -0.5, -0.5, -1, -1, -1])
+    assert "[6, 3, 4]" in prompts[1]
+    assert episode.attempted.outputs[0] not in prompts[1]
+
+
+async def test_an_induction_solver_is_graded_on_the_half_it_cannot_see(script):
+    inputs = "".join(f"```input\n{text!r}\n```\n" for text in ["hello world", "cat", "ab cd ef", ""])
+    table = "def f(s):\n    return {'hello world': 'olleh dlrow', 'cat': 'tac'}.get(s, s)"
+    game, prompts = script(
+        [tagged(inputs + "```message\nmirror writing\n```")],
+        [tagged(f"```python\n{program}\n```") for program in (table, REVERSER.program)],
+        induction_inputs=4,
+        probes=2,
+    )
+    episode = await game.play(KINDS["induction"], EMPTY | {"abduction": [REVERSER]}, 0, Random(0))
+    assert rewards(game, episode) == [0.5, -0.5]
+    assert REVERSER.program in prompts[0]
+    assert all(shown in prompts[1] for shown in ("'olleh dlrow'", "'tac'", "mirror writing"))
+    assert not any(hidden in prompts[1] for hidden in ("ab cd", "ba dc", "[::-1]"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "proposal", "solution", "task"),
+    [
+        ("deduction", "n):\n    return n * 2\n\nprint(f((3)))  # 6\n```", " 6\n#", ("(3)",)),
+        ("abduction", "n):\n    return n * 2\nprint(f(3))\nprint(f(4))\n", "3)  # easy\n", ("3",)),
+        ("induction", "'xy'))\n# reverse\nprint(f('z'))\n```x", "s):\n    return s\n\n!", ("'xy'", "'z'")),
+    ],
+)
+async def test_the_compact_style(script, kind, proposal, solution, task):
+    game, _ = script([proposal], [solution, "\n"], style="compact", probes=2, induction_inputs=2)
+    episode = await game.play(KINDS[kind], EMPTY | {"deduction": [REVERSER]}, 0, Random(0))
+    assert episode.proposal.task.inputs == task
+    assert [probe.correct for probe in episode.solutions] == [True, None]
+
+
+@pytest.mark.parametrize(
+    ("kind", "proposal", "reason"),
+    [
+        ("deduction", "no tags", Reason.FORMAT),
+        ("deduction", tagged("```python\ndef f(x): return x\n```"), Reason.FORMAT),
+        ("deduction", triplet("x  # " + "long " * 400, 1), Reason.TOO_LONG),
+        ("abduction", triplet("x", "sum(range(9))"), Reason.INPUT),
+    ],
+)
+async def test_after_an_invalid_proposal_the_solver_gets_a_task_from_the_buffer(
+    script, kind, proposal, reason
+):
+    answer = "'ba'" if kind == "deduction" else "'ab'"
+    game, _ = script([proposal], [tagged(answer)], max_prompt_tokens=2000)
+    episode = await game.play(KINDS[kind], EMPTY | {kind: [REVERSER]}, 0, Random(0))
+    assert (episode.proposal.reason, episode.attempted) == (reason, REVERSER)
+    assert rewards(game, episode) == [-1, 1]
+
+
+async def test_references_are_drawn_to_fit_the_prompt(script):
+    long = Task("def f(x):\n    return x  # " + "long " * 100, ("1",), ("1",))
+    game, prompts = script([""], [""], style="compact", max_prompt_tokens=300)
+    await game.propose(KINDS["deduction"], {"deduction": [REVERSER, long, IDENTITY]}, 0, Random(0))
+    await game.propose(KINDS["induction"], EMPTY | {"deduction": [long]}, 0, Random(0))
+    assert REVERSER.program in prompts[0]
+    assert all(IDENTITY.program in prompt and "long" not in prompt for prompt in prompts)
+
+
+async def test_a_prompt_limit_that_nothing_fits_is_refused(script):
+    game, _ = script(max_prompt_tokens=100)
+    with pytest.raises(AzrError, match=r"selfplay\.max_prompt_tokens"):
+        await seed_buffers(game, 0)
+
+
+@pytest.mark.parametrize(("bodies", "size", "proposals"), [(range(20), 5, 4), (["x +"] * 20, 1, 6)])
+async def test_seeding_ends_at_its_target_or_its_budget(script, bodies, size, proposals):
+    turns = [[triplet(body, 1)] for body in bodies]
+    game, prompts = script(*turns, kinds=("deduction",), batch_size=2, seed_batches=2, seed_rounds=3)
+    buffers = await seed_buffers(game, 0)
+    assert (len(buffers["deduction"].tasks), len(prompts)) == (size, proposals)
+
+
+@pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
+async def test_identity_tasks_are_what_the_gates_would_make(script, kind):
+    game, _ = script()
+    assert await game.admit(kind, kind.identity) == kind.identity
