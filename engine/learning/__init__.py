@@ -1,0 +1,1 @@
+"""The learner process: packing, loss, sharding and weight publishing."""

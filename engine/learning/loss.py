@@ -1,0 +1,96 @@
+"""The clipped objective with its entropy bonus, computed a chunk of logits at a time."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from engine.config import Learner
+from engine.learning.packing import Pack
+
+# (logprobs_C, entropy_C, which response tokens they are) -> their part of the loss
+Objective = Callable[[Tensor, Tensor, slice], Tensor]
+
+_MAX_LOG_RATIO = 20.0
+# Logits in a chunk: few enough for a CPU's cache, and enough to keep a GPU busy.
+_CHUNK_LOGITS = {"cpu": 1 << 23, "cuda": 1 << 28}
+
+
+class ClippedObjective:
+    """The loss on one pack. `sums` gathers what `Fit` reports: loss, entropy, clipped, mismatch."""
+
+    def __init__(self, pack: Pack, settings: Learner) -> None:
+        self._pack, self._settings = pack, settings
+        self.sums = torch.zeros(4, device=pack.tokens_T.device)
+
+    def __call__(self, logprobs_C: Tensor, entropy_C: Tensor, chunk: slice) -> Tensor:
+        pack, settings = self._pack, self._settings
+        advantages_C = pack.advantages_R[chunk]
+        log_ratio_C = logprobs_C - pack.sampled_logprobs_R[chunk]
+        ratio_C = log_ratio_C.clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO).exp()
+        # min(ratio * A, clip(ratio) * A), with the ratio also capped where A is negative.
+        bounded_C = torch.where(
+            advantages_C >= 0,
+            ratio_C.clamp(max=1 + settings.clip),
+            ratio_C.clamp(1 - settings.clip, settings.ratio_cap),
+        )
+        gain_C = bounded_C * advantages_C + settings.entropy_bonus * entropy_C
+        loss = -(pack.weights_R[chunk] * gain_C).sum()
+        if not pack.empty:
+            clipped = ((bounded_C != ratio_C) & (advantages_C != 0)).sum()
+            self.sums += torch.stack([loss, entropy_C.sum(), clipped, log_ratio_C.abs().sum()]).detach()
+        return loss
+
+
+def chunked_loss(
+    hidden_RE: Tensor, head_VE: Tensor, targets_R: Tensor, temperature: float, objective: Objective
+) -> Tensor:
+    loss: Tensor = _ChunkedLoss.apply(hidden_RE, head_VE, targets_R, temperature, objective)  # type: ignore[no-untyped-call]
+    return loss
+
+
+class _ChunkedLoss(torch.autograd.Function):
+    """Takes each chunk's gradient while its logits exist, so that none are kept or computed twice."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden_RE: Tensor,
+        head_VE: Tensor,
+        targets_R: Tensor,
+        temperature: float,
+        objective: Objective,
+    ) -> Tensor:
+        loss = torch.zeros((), device=hidden_RE.device)
+        d_hidden_RE = torch.empty_like(hidden_RE)
+        d_head_VE = torch.zeros_like(head_VE, dtype=torch.float32)
+        rows = max(1, _CHUNK_LOGITS[hidden_RE.device.type] // len(head_VE))
+        for start in range(0, len(hidden_RE), rows):
+            chunk = slice(start, start + rows)
+            targets_C1 = targets_R[chunk, None]
+            logprobs_CV = (hidden_RE[chunk] @ head_VE.T).float().div_(temperature).log_softmax(-1)
+            probs_CV = logprobs_CV.exp()
+            logprobs_C = logprobs_CV.gather(1, targets_C1)[:, 0].requires_grad_()
+            entropy_C = torch.linalg.vecdot(probs_CV, logprobs_CV).neg_().requires_grad_()
+            with torch.enable_grad():
+                part = objective(logprobs_C, entropy_C, chunk)
+            d_logprobs_C, d_entropy_C = (
+                gradient[:, None] / temperature
+                for gradient in torch.autograd.grad(part, (logprobs_C, entropy_C))
+            )
+            loss += part
+            # By the logits, d(logprob) = onehot - p, and d(entropy) = -p * (log p + entropy).
+            d_logits_CV = logprobs_CV.mul_(-d_entropy_C).sub_(d_entropy_C * entropy_C[:, None] + d_logprobs_C)
+            d_logits_CV = (
+                d_logits_CV.mul_(probs_CV).scatter_add_(1, targets_C1, d_logprobs_C).to(head_VE.dtype)
+            )
+            d_hidden_RE[chunk] = d_logits_CV @ head_VE
+            d_head_VE += d_logits_CV.T @ hidden_RE[chunk]
+        ctx.save_for_backward(d_hidden_RE, d_head_VE.to(head_VE.dtype))
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor, Tensor, None, None, None]:
+        d_hidden_RE, d_head_VE = ctx.saved_tensors
+        return d_hidden_RE * d_loss, d_head_VE * d_loss, None, None, None

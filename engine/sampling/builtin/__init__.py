@@ -1,0 +1,1 @@
+"""The built-in sampler: continuous batching on a transformers model, in a process of its own."""

@@ -1,0 +1,30 @@
+"""The built-in sampler's process: between two tokens, it takes in whatever the engine has sent."""
+
+from pathlib import Path
+
+from engine.link import Port, serve
+from engine.messages import SamplerSetup, Weights
+from engine.model import compute_dtype, load_model, pick_device
+from engine.sampling.builtin.client import Ask
+from engine.sampling.builtin.decoder import Decoder
+from engine.tokenizer import Tokenizer
+
+
+def main(setup: SamplerSetup, port: Port[Ask]) -> None:
+    device = pick_device()
+    model = load_model(setup.model, compute_dtype(device), setup.config.selfplay.longest).to(device)
+    decoder = Decoder(model, Tokenizer(Path(setup.model), chat=False), setup.config.sampler)
+    while True:
+        while decoder.idle or not port.inbox.empty():
+            ticket, message = port.inbox.get()
+            if isinstance(message, Weights):
+                decoder.load(message)
+                port.send((ticket, []))
+            else:
+                decoder.submit(ticket, message)
+        for reply in decoder.advance():
+            port.send(reply)
+
+
+if __name__ == "__main__":
+    serve(main, SamplerSetup, Ask)

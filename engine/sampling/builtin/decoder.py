@@ -1,0 +1,170 @@
+"""A running batch that requests join and leave between tokens."""
+
+import heapq
+from dataclasses import dataclass, field
+from itertools import accumulate
+from random import Random
+
+import torch
+from torch import Tensor
+
+from engine.config import Sampler as Settings
+from engine.errors import AzrError
+from engine.messages import Completion, Request, Weights
+from engine.model import Attend, Model, hidden_states
+from engine.sampling.builtin import cache
+from engine.sampling.builtin.client import Reply
+from engine.sampling.builtin.weights import load_weights, prepack
+from engine.tokenizer import Tokenizer
+
+# Prompt tokens in one pass. More would only push activations out of a CPU's cache.
+_PREFILL_TOKENS = {"cpu": 512, "cuda": 8192}
+
+
+@dataclass(eq=False)
+class _Job:
+    ticket: int
+    request: Request
+    completions: list[Completion] = field(default_factory=list)
+    running: int = 0
+
+
+@dataclass
+class _Row:
+    job: _Job
+    completion: Completion
+    rng: Random
+
+
+class Decoder:
+    """`_jobs` lines up with the shelf of prompts, and `_rows` with the shelf of samples.
+
+    Running requests keep their keys and values when the weights change. Requests share none, so a new one
+    never reads what older weights made.
+    """
+
+    def __init__(self, model: Model, tokenizer: Tokenizer, settings: Settings) -> None:
+        prepack(model)
+        self._model, self._tokenizer, self._settings = model, tokenizer, settings
+        self._version = 0
+        self._waiting: list[tuple[int, int, Request]] = []
+        self._jobs: list[_Job] = []
+        self._rows: list[_Row] = []
+        config = model.config
+        layers, heads = (
+            config.num_hidden_layers,
+            getattr(config, "num_key_value_heads", config.num_attention_heads),
+        )
+        head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        self._prompts, self._samples = (cache.Shelf(layers, heads, head_size, model.device) for _ in range(2))
+        self._cache_tokens = settings.cache_gb * 1e9 / (layers * 2 * heads * head_size * 4)
+
+    @property
+    def idle(self) -> bool:
+        return not (self._waiting or self._rows)
+
+    def submit(self, ticket: int, request: Request) -> None:
+        heapq.heappush(self._waiting, (request.step, ticket, request))
+
+    def load(self, weights: Weights) -> None:
+        load_weights(self._model, weights.folder)
+        self._version = weights.version
+
+    @torch.inference_mode()
+    def advance(self) -> list[Reply]:
+        """Runs the model once, on waiting prompts if any fit and else on the running samples."""
+        jobs = self._admit()
+        rows, logits_RV = self._prefill(jobs) if jobs else self._decode()
+        temperatures = [row.job.request.temperature for row in rows]
+        tokens, logprobs = draw(logits_RV, temperatures, [row.rng.random() for row in rows])
+        for row, token, logprob in zip(rows, tokens, logprobs, strict=True):
+            row.completion.tokens.append(token)
+            row.completion.logprobs.append(logprob)
+            row.completion.versions.append(self._version)
+        # From the end, since the last row fills each gap.
+        for index in reversed(range(len(self._rows) - len(rows), len(self._rows))):
+            if self._ended(self._rows[index]):
+                self._rows[index].job.running -= 1
+                self._rows[index] = self._rows[-1]
+                self._rows.pop()
+                self._samples.remove(index)
+        replies = []
+        for index in reversed(range(len(self._jobs))):
+            if not (job := self._jobs[index]).running:
+                replies.append((job.ticket, job.completions))
+                self._jobs[index] = self._jobs[-1]
+                self._jobs.pop()
+                self._prompts.remove(index)
+        return replies
+
+    def _admit(self) -> list[_Job]:
+        """The oldest steps' requests, while they fit at their full length. A lone request always does."""
+        admitted: list[_Job] = []
+        room = _PREFILL_TOKENS[self._model.device.type]
+        while self._waiting and room > 0:
+            _, ticket, request = self._waiting[0]
+            job = _Job(ticket, request, running=request.n)
+            together = [*self._jobs, *admitted, job]
+            rows = sum(other.running for other in together)
+            tokens = len(together) * max(len(other.request.prompt) for other in together)
+            tokens += rows * max(other.request.max_tokens for other in together)
+            if len(together) > 1 and (rows > self._settings.max_running or tokens > self._cache_tokens):
+                break
+            heapq.heappop(self._waiting)
+            admitted.append(job)
+            room -= len(request.prompt)
+        return admitted
+
+    def _prefill(self, jobs: list[_Job]) -> tuple[list[_Row], Tensor]:
+        lengths = [len(job.request.prompt) for job in jobs]
+        tokens = [token for job in jobs for token in job.request.prompt]
+        positions = [position for length in lengths for position in range(length)]
+        rows, last_tokens = [], []
+        for job, end in zip(jobs, accumulate(lengths), strict=True):
+            for index in range(job.request.n):
+                job.completions.append(Completion([], [], [], truncated=False))
+                rows.append(_Row(job, job.completions[-1], Random(f"{job.request.seed}/{index}")))
+                last_tokens.append(end - 1)
+        hidden_TE = self._run(tokens, positions, cache.prefill(self._prompts, lengths))
+        self._jobs += jobs
+        self._rows += rows
+        self._samples.resize(self._samples.lengths + [0] * len(rows))
+        return rows, self._model.get_output_embeddings()(hidden_TE[last_tokens])
+
+    def _decode(self) -> tuple[list[_Row], Tensor]:
+        places = {job: index for index, job in enumerate(self._jobs)}
+        tokens = [row.completion.tokens[-1] for row in self._rows]
+        positions = [len(row.job.request.prompt) + len(row.completion.tokens) - 1 for row in self._rows]
+        attend = cache.decode(self._prompts, self._samples, [places[row.job] for row in self._rows])
+        return self._rows.copy(), self._model.get_output_embeddings()(self._run(tokens, positions, attend))
+
+    def _run(self, tokens: list[int], positions: list[int], attend: Attend) -> Tensor:
+        tokens_T, positions_T = torch.tensor([tokens, positions], device=self._model.device)
+        return hidden_states(self._model, tokens_T, positions_T, attend)
+
+    def _ended(self, row: _Row) -> bool:
+        tokens, request = row.completion.tokens, row.job.request
+        if tokens[-1] in self._tokenizer.end_ids:
+            return True
+        if request.stop:
+            # A token holds at least a byte, so a stop string that has just ended lies within this many.
+            tail = self._tokenizer.decode(tokens[-1 - max(len(stop.encode()) for stop in request.stop) :])
+            if any(stop in tail for stop in request.stop):
+                return True
+        row.completion.truncated = len(tokens) >= request.max_tokens
+        return row.completion.truncated
+
+
+def draw(
+    logits_RV: Tensor, temperatures: list[float], uniforms: list[float]
+) -> tuple[list[int], list[float]]:
+    """A token for each row, by inverse CDF, and its logprob. That takes one random number a row, not V."""
+    temperatures_R1, uniforms_R1 = torch.tensor([temperatures, uniforms], device=logits_RV.device)[..., None]
+    probs_RV = (logits_RV / temperatures_R1).softmax(-1)
+    cumulative_RV = probs_RV.cumsum(-1)
+    if not cumulative_RV[:, -1].isfinite().all():
+        raise AzrError("The model's logits are not finite. Lower learner.learning_rate.")
+    # Above 0 and at most the total, so that the token found has a probability above 0.
+    mass_R1 = uniforms_R1.clamp(1e-30, 1) * cumulative_RV[:, -1:]
+    tokens_R1 = torch.searchsorted(cumulative_RV, mass_R1)
+    return tokens_R1[:, 0].tolist(), probs_RV.gather(1, tokens_R1)[:, 0].log().tolist()

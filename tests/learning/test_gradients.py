@@ -1,0 +1,133 @@
+"""The packed, chunked, sharded learner against one pass of plain transformers for each sample."""
+
+import math
+import random
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from engine.config import Learner
+from engine.errors import AzrError
+from engine.learning import loss
+from engine.learning.trainer import Trainer
+from engine.messages import Batch, Sample
+from engine.model import load_model
+from tests.tiny import ARCHITECTURES, make_model, plain_distributions, plain_logprobs, plain_model
+
+CPU = torch.device("cpu")
+TEMPERATURE = 0.7
+
+
+@pytest.fixture(scope="module")
+def one_rank():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+@torch.no_grad()
+def make_samples(model):
+    """Shared and lone prompts, one-token ones, and ratios on every side of the clip and the cap."""
+    rng = random.Random(0)
+    samples = []
+    for prompt_length, lengths in [(9, [5, 1, 12]), (1, [3, 4]), (30, [7]), (14, [40, 25, 2]), (3, [90])]:
+        prompt = rng.choices(range(256), k=prompt_length)
+        for length in lengths:
+            tokens = rng.choices(range(256), k=length)
+            logprobs = [
+                p + rng.gauss(0, 1) for p in plain_logprobs(model, prompt, tokens, TEMPERATURE).tolist()
+            ]
+            samples.append(Sample(prompt, tokens, logprobs, rng.gauss(0, 1), rng.random()))
+    rng.shuffle(samples)
+    return samples
+
+
+def naive_loss(model, samples, settings):
+    total = 0
+    for sample in samples:
+        logprobs = plain_distributions(model, sample.prompt, sample.tokens, TEMPERATURE)
+        ratio = (logprobs[range(len(sample.tokens)), sample.tokens] - torch.tensor(sample.logprobs)).exp()
+        clipped = ratio.clamp(1 - settings.clip, 1 + settings.clip)
+        gain = torch.minimum(ratio * sample.advantage, clipped * sample.advantage)
+        if sample.advantage < 0:
+            gain = gain.clamp(min=settings.ratio_cap * sample.advantage)
+        entropy = torch.distributions.Categorical(logits=logprobs).entropy()
+        total -= sample.weight * (gain + settings.entropy_bonus * entropy).mean()
+    return total
+
+
+def gradient_error(folder, settings, dtype=torch.float32, device=CPU, sizes=(4, 6)):
+    """The largest relative error of any tensor's gradient, and of the loss, over batches of these sizes."""
+    reference = plain_model(folder)
+    samples = make_samples(reference)[: sum(sizes)]
+    expected = naive_loss(reference, samples, settings)
+    expected.backward()
+    trainer = Trainer(load_model(str(folder), "auto", 128), settings, TEMPERATURE, device, dtype)
+    first, _ = trainer.accumulate(Batch("first", samples[: sizes[0]]))
+    second, _ = trainer.accumulate(Batch("second", samples[sizes[0] :], last=True))
+    errors = [abs((first.loss + second.loss) / expected.item() - 1)]
+    for ours, theirs in zip(trainer.model.parameters(), reference.parameters(), strict=True):
+        assert ours.dtype == ours.grad.dtype == torch.float32
+        errors.append(float((ours.grad.full_tensor().cpu() - theirs.grad).norm() / theirs.grad.norm()))
+    return max(errors)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize(("budget", "recompute"), [(4096, False), (64, True)])
+def test_gradients_match_the_naive_loss(one_rank, tiny_models, monkeypatch, architecture, budget, recompute):
+    monkeypatch.setitem(loss._CHUNK_LOGITS, "cpu", 7 * 320)
+    settings = Learner(micro_batch_tokens=budget, recompute=recompute, entropy_bonus=0.3)
+    assert gradient_error(tiny_models(architecture), settings) < 1e-4
+
+
+def test_bf16_compute_keeps_fp32_gradients_close(one_rank, tiny):
+    assert gradient_error(tiny, Learner(clip=0.99, ratio_cap=1e3), torch.bfloat16) < 0.15
+
+
+def compare_on_rank(rank, folder, rendezvous):
+    from engine.learning import trainer
+
+    dist.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=rank, world_size=2)
+    for roomy in (True, False):
+        trainer._has_room = lambda *_, roomy=roomy: roomy
+        for sizes in ((4, 6), (1, 1)):  # with batches of one, the second rank never has a sample
+            assert gradient_error(folder, Learner(micro_batch_tokens=64), sizes=sizes) < 1e-4
+    dist.destroy_process_group()
+
+
+def test_two_ranks_give_the_same_gradients(tiny, tmp_path):
+    torch.multiprocessing.spawn(compare_on_rank, (tiny, tmp_path / "rendezvous"), nprocs=2)
+
+
+def step_on(folder, sample, **settings):
+    trainer = Trainer(load_model(str(folder), "auto", 128), Learner(**settings), 1.0, CPU, torch.float32)
+    before = [parameter.full_tensor().clone() for parameter in trainer.model.parameters()]
+    trainer.accumulate(Batch("only", [sample], last=True))
+    norm = trainer.step()
+    moved = [
+        (p.full_tensor() != old).flatten() for p, old in zip(trainer.model.parameters(), before, strict=True)
+    ]
+    return norm, float(torch.cat(moved).float().mean())
+
+
+def test_a_step_of_1e_6_moves_the_master_weights(one_rank, tiny):
+    norm, moved = step_on(tiny, Sample([1, 2, 3], [4, 5], [-6.0, -6.0], 1.0, 1.0))
+    assert norm > 0
+    assert moved > 0.9
+
+
+@pytest.mark.parametrize("advantage", [1.0, -1.0])
+def test_a_ratio_that_would_overflow_leaves_the_gradient_finite(one_rank, tiny, advantage):
+    norm, _ = step_on(tiny, Sample([1, 2, 3], [4, 5], [-1e4, -6.0], advantage, 1.0))
+    assert math.isfinite(norm)
+
+
+def test_a_gradient_that_is_not_finite_skips_the_update(one_rank, tiny):
+    assert step_on(tiny, Sample([1, 2, 3], [4, 5], [-6.0, -6.0], 1.0, math.inf)) == (None, 0)
+
+
+@pytest.mark.parametrize(("architecture", "settings"), [("mistral", {"sliding_window": 16}), ("gemma2", {})])
+def test_a_model_that_would_be_computed_wrongly_is_refused(tmp_path, architecture, settings):
+    with pytest.raises(AzrError, match=f"cannot train this {architecture}"):
+        load_model(str(make_model(tmp_path, architecture, **settings)), "auto", 128)
