@@ -1,0 +1,1 @@
+"""What a run shows of itself: step summaries, logs and the terminal view."""

@@ -1,0 +1,52 @@
+"""A line for each step and, on a terminal, a live bar beneath them."""
+
+import time
+from typing import Any, Self
+
+from rich.console import Console, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from engine.monitor.progress import Progress
+from engine.monitor.step_line import step_line
+
+
+class Terminal:
+    def __init__(self, progress: Progress) -> None:
+        self._progress, self._start = progress, time.monotonic()
+        self._console = Console(markup=False, highlight=False, emoji=False)
+        self._live = Live(
+            console=self._console, get_renderable=self._bar, refresh_per_second=2, transient=True
+        )
+
+    def __enter__(self) -> Self:
+        if self._console.is_terminal:
+            self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._live.stop()
+
+    def show(self, event: dict[str, Any]) -> None:
+        name = event.pop("event")
+        details = "  ".join(f"{key}={value}" for key, value in event.items())
+        line = step_line(event) if name == "step" else f"{name}  {details}"
+        self._console.print(Text.assemble((self._elapsed(), "dim"), "  ", line), soft_wrap=True)
+
+    def _elapsed(self) -> str:
+        minutes, seconds = divmod(int(time.monotonic() - self._start), 60)
+        return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+
+    def _bar(self) -> RenderableType:
+        progress = self._progress
+        bar = Table.grid(padding=(0, 2))
+        bar.add_row(
+            Text(self._elapsed(), "dim"),
+            progress.stage,
+            ProgressBar(progress.steps, progress.steps_done, width=16),
+            f"{progress.steps_done}/{progress.steps}",
+            f"{progress.episodes_open} episodes open, {progress.tokens:,} tokens",
+        )
+        return bar

@@ -1,0 +1,34 @@
+"""Finds the starting model on disk, downloading it if need be."""
+
+import json
+from pathlib import Path
+
+import huggingface_hub
+
+from engine.errors import AzrError
+
+_FILES = ["*.json", "*.jinja", "model*.safetensors", "merges.txt", "tokenizer.model"]
+
+
+def fetch(model: str) -> Path:
+    """The folder of `model`, which is a path or a Hugging Face id."""
+    folder = Path(model).expanduser()
+    if not folder.is_dir():
+        try:
+            folder = Path(huggingface_hub.snapshot_download(model, allow_patterns=_FILES))
+        except Exception as error:  # the hub's errors have no common base
+            cause = str(error).strip().partition("\n")[0]
+            raise AzrError(f"model {model} is not a folder, and could not be downloaded: {cause}") from None
+    for pattern in ("config.json", "tokenizer.json", "*.safetensors"):
+        if not any(folder.glob(pattern)):
+            raise AzrError(f"model {model} has no {pattern}. azr needs a Hugging Face model folder.")
+    return folder.resolve()
+
+
+def check_context(folder: Path, longest: int) -> None:
+    context = json.loads((folder / "config.json").read_bytes()).get("max_position_embeddings", longest)
+    if longest > context:
+        raise AzrError(
+            f"selfplay.max_prompt_tokens and selfplay.max_response_tokens add up to {longest}, but the "
+            f"model's context is {context} tokens. Lower them."
+        )
