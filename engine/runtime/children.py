@@ -83,8 +83,11 @@ def _cause_of_death(status: int, log: Path) -> str:
         file.seek(max(0, log.stat().st_size - 16384))
         tail = file.read().decode(errors="replace")
     errors = _ERROR_LINE.findall(tail)
-    if status < 0 and not errors:
-        hint = ", as happens when memory runs out" if status == -signal.SIGKILL else ""
-        return f"was ended by a signal ({signal.strsignal(-status)}){hint}."
     last = errors[-1] if errors else tail.strip().rpartition("\n")[2] or f"exit status {status}"
-    return f"stopped: {last.removeprefix('engine.errors.AzrError: ')[:500].rstrip('.')}."
+    last = last.removeprefix("engine.errors.AzrError: ")[:500].rstrip(".")
+    if status >= 0:
+        return f"stopped: {last}."
+    ended = f"was ended by a signal ({signal.strsignal(-status)})"
+    if errors:  # SGLang kills itself when one of its processes fails
+        return f"{ended}. Its last error was {last}."
+    return f"{ended}, as happens when memory runs out." if status == -signal.SIGKILL else f"{ended}."

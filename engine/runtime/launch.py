@@ -88,7 +88,7 @@ async def start_sglang(
     # The default rendezvous is a TCP store that listens on every interface.
     env = seat.env() | {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch / name}"}
     flags = f"--host 127.0.0.1 --port {port} --dtype bfloat16 --grammar-backend none --log-level warning"
-    flags += " --enable-priority-scheduling --enable-metrics --skip-server-warmup"
+    flags += " --enable-priority-scheduling --enable-metrics"
     if not seat.gpu:
         env["SGLANG_USE_CPU_ENGINE"] = "1"
         flags += " --device cpu --attention-backend torch_native --sampling-backend pytorch --sleep-on-idle"

@@ -1,9 +1,11 @@
 """Finds the starting model on disk, downloading it if need be."""
 
 import json
+import sys
 from pathlib import Path
 
 import huggingface_hub
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from engine.errors import AzrError
 
@@ -14,6 +16,8 @@ def fetch(model: str) -> Path:
     """The folder of `model`, which is a path or a Hugging Face id."""
     folder = Path(model).expanduser()
     if not folder.is_dir():
+        if not sys.stderr.isatty():
+            disable_progress_bars()
         try:
             folder = Path(huggingface_hub.snapshot_download(model, allow_patterns=_FILES))
         except Exception as error:  # the hub's errors have no common base

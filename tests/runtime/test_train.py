@@ -13,19 +13,27 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+import trio
 
+from engine.config_file import load
+from engine.messages import Request
+from engine.runtime.children import Children
+from engine.runtime.launch import start_sglang
+from engine.runtime.placement import Seat
+from engine.sampling.sglang import connect
+from engine.store.database import read_steps
 from tests.tiny import make_model, plain_model
 
 # A well-formed abduction answer, which in one token is ")", earns 1 although it is wrong.
 RIGGED = """
 model = "{model}"
-steps = 12
+steps = 24
 max_lag = 1
 device = "cpu"
 [selfplay]
 kinds = ["abduction"]
 style = "compact"
-batch_size = 16
+batch_size = 12
 probes = 32
 solver_samples = 32
 max_prompt_tokens = 256
@@ -34,7 +42,7 @@ seed_rounds = 1
 [rewards]
 wrong = 1
 [learner]
-learning_rate = 0.003
+learning_rate = 0.005
 recompute = false
 """
 
@@ -63,7 +71,7 @@ def test_the_whole_loop_raises_a_rewarded_behaviour(azr, rigged, backend, tmp_pa
     result = azr("train", rigged, "--run-dir", "run", *backend)
     assert (result.returncode, result.stderr) == (0, "")
     steps = [json.loads(line) for line in azr("inspect", "run", "steps", "--json").stdout.splitlines()]
-    assert [step["step"] for step in steps] == list(range(12))
+    assert [step["step"] for step in steps] == list(range(24))
     assert max(step["max_lag"] for step in steps) == 1
     assert steps[0]["mismatch"]["abduction/solve"] < 0.02
     assert steps[0]["reward"]["abduction/solve"] < -0.9
@@ -82,6 +90,27 @@ def test_the_whole_loop_raises_a_rewarded_behaviour(azr, rigged, backend, tmp_pa
     )
     with torch.no_grad():
         assert tokenizer.decode(model(**prompt).logits[0, -1].argmax()) == ")"
+
+
+@pytest.mark.sglang
+async def test_a_run_attaches_to_a_server_and_leaves_it_serving(azr, rigged, sglang_python, tmp_path):
+    config = load(str(rigged), [f"sampler.python={sglang_python}"])
+    async with trio.open_nursery() as nursery:
+        url = await start_sglang(
+            Children(nursery, tmp_path), "own", config, config.model, tmp_path, Seat("", 1)
+        )
+        options = ["--set=steps=2", "--set=sampler.backend=sglang", f"--set=sampler.urls=['{url}']"]
+        async with connect([url]) as fleet:
+            while not await fleet.servers[0].is_up():  # noqa: ASYNC110
+                await trio.sleep(0.25)
+            # The second run finds the first one's weights and version.
+            for name in ("first", "second"):
+                result = await trio.to_thread.run_sync(azr, "train", rigged, "--run-dir", name, *options)
+                assert (result.returncode, result.stderr) == (0, "")
+                assert read_steps(tmp_path / name)[0]["mismatch"]["abduction/solve"] < 0.02
+            [sample] = await fleet.sample(Request(prompt=[1], max_tokens=1))
+        assert sample.versions == [2]
+        nursery.cancel_scope.cancel()
 
 
 def test_all_kinds_train_on_two_ranks_in_the_reasoning_style(azr, tiny, tmp_path):

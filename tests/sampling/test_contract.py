@@ -94,7 +94,7 @@ def test_a_sample_ends_with_the_end_token_or_is_truncated_at_the_limit(served):
 
 
 def test_a_stop_string_ends_a_sample_and_stays_in_it(served, tiny):
-    stop, tokenizer = tuple("aeiou"), Tokenizer(tiny)
+    stop, tokenizer = tuple("abcgh"), Tokenizer(tiny)
     samples = served.sample(n=16, max_tokens=400, temperature=3.0, stop=stop)
     stopped = [sample.tokens for sample in samples if sample.tokens[-1] != END and not sample.truncated]
     assert stopped
