@@ -133,7 +133,7 @@ class Sandbox:
 
 
 def decode(status: Status, written: bytes, limit: int) -> Result:
-    """Whatever bytes a job wrote. A value is printed again, so that no text of the job's choosing survives."""
+    """Whatever bytes a job wrote. A value is printed anew, so no text of the job's choosing survives."""
     text = written.decode(errors="replace")
     if status is not Status.OK:
         return Result(status, text[:limit])

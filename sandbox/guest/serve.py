@@ -1,5 +1,5 @@
 """A worker: loads modules, walls itself in, then forks once for each job and times the fork."""
-# ruff: noqa: PTH
+# ruff: noqa: PTH112, PTH208
 
 from __future__ import annotations
 

@@ -1,5 +1,5 @@
 """The kernel's walls: namespaces, Landlock, capabilities, resource limits and seccomp."""
-# ruff: noqa: PTH
+# ruff: noqa: PTH103, PTH123
 
 from __future__ import annotations
 
