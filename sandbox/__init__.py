@@ -6,11 +6,15 @@
 docs/sandbox.md says what it promises and what it does not.
 """
 
+from typing import TYPE_CHECKING
+
 from sandbox.guest.printer import NotData, TooLarge, write
-from sandbox.pool import Result, Sandbox, Status, open_sandbox
 from sandbox.reader import is_data, read
 from sandbox.settings import Settings
-from sandbox.worker import SandboxError
+
+if TYPE_CHECKING:
+    from sandbox.pool import Result, Sandbox, Status, open_sandbox
+    from sandbox.worker import SandboxError
 
 __all__ = [
     "NotData",
@@ -25,3 +29,12 @@ __all__ = [
     "read",
     "write",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """The pool loads on first use, because importing trio takes longer than reading a config should."""
+    if name not in __all__:
+        raise AttributeError(f"module 'sandbox' has no attribute {name!r}")
+    from sandbox import pool
+
+    return getattr(pool, name)

@@ -4,6 +4,7 @@ Nothing here can block, start or signal a process, make a socket, or change a fi
 result. So a job is always either computing or waiting for a core.
 """
 
+import contextlib
 import errno
 import fcntl
 import functools
@@ -27,6 +28,9 @@ def compile_filter(files: bool) -> bytes:
 
     rules = seccomp.SyscallFilter(seccomp.ERRNO(errno.EPERM))
     rules.set_attr(seccomp.Attr.ACT_BADARCH, seccomp.KILL_PROCESS)
+    # The kernel runs a new filter on every call number, in every fork, so a tree loads faster than a list.
+    with contextlib.suppress(OSError):  # libseccomp before 2.5.
+        rules.set_attr(seccomp.Attr.CTL_OPTIMIZE, 2)
     for name in ALWAYS + (WITH_FILES if files else ()):
         rules.add_rule(seccomp.ALLOW, name)
     rules.add_rule(seccomp.ALLOW, "futex", seccomp.Arg(1, seccomp.MASKED_EQ, FUTEX_OPERATION, FUTEX_WAKE))

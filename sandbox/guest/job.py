@@ -20,6 +20,11 @@ if TYPE_CHECKING:
 MODULE = "program"
 COLLECT = "__arguments__"
 DETAIL_CHARS = 200
+CAUSES: dict[type, int] = {
+    MemoryError: protocol.MEMORY,
+    TooLarge: protocol.TOO_LARGE,
+    NotData: protocol.NOT_DATA,
+}
 BUILTIN_DATA = {**FACTORIES, "inf": INF, "complex": complex, "frozenset": frozenset, "range": range}
 
 
@@ -52,12 +57,7 @@ class Runner:
             self.finish(protocol.OK, write(function(*positional, **keywords), self.output_chars))
         except BaseException as error:
             if failure == protocol.ERROR:
-                causes = {
-                    MemoryError: protocol.MEMORY,
-                    TooLarge: protocol.TOO_LARGE,
-                    NotData: protocol.NOT_DATA,
-                }
-                failure = causes.get(type(error), failure)
+                failure = CAUSES.get(type(error), failure)
             self.finish(failure, _describe(error))
 
     def finish(self, code: int, text: str) -> NoReturn:
