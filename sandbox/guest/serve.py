@@ -99,7 +99,9 @@ def _serve(host: _socket.socket, seal: walls.Seal, runner: Runner) -> NoReturn:
             os._exit(0)
         cpu_seconds, length = protocol.ORDER.unpack(order)
         slate = int.from_bytes(rights[0][2], sys.byteorder)
-        if not (pid := os.fork()):
+        if (pid := walls.fork()) < 0:
+            os._exit(1)  # The host starts another worker and tries again.
+        if not pid:
             try:
                 os.close(control)
                 seal.close()

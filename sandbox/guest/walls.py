@@ -10,6 +10,8 @@ import struct
 from _signal import SIGKILL  # type: ignore[import-not-found]
 
 _libc = ctypes.CDLL(None, use_errno=True)
+# os.fork also repairs what other threads may have held. A worker has none, and the repairs copy pages.
+fork = ctypes.PyDLL(None).fork
 
 # These numbers are the same on x86-64 and arm64.
 NEW_USER_MOUNT_PID_NET_IPC_UTS = 0x10000000 | 0x20000 | 0x20000000 | 0x40000000 | 0x8000000 | 0x4000000
