@@ -10,6 +10,8 @@ import fcntl
 import functools
 import os
 
+from sandbox.guest.walls import memory_file
+
 ALWAYS = (
     *("read", "pread64", "write", "writev", "lseek", "close"),
     *("brk", "mmap", "munmap", "mremap", "mprotect"),
@@ -37,7 +39,7 @@ def compile_filter(files: bool) -> bytes:
     if files:
         rules.add_rule(seccomp.ALLOW, "openat", seccomp.Arg(2, seccomp.MASKED_EQ, NOT_PLAIN_READING, 0))
         rules.add_rule(seccomp.ALLOW, "fcntl", seccomp.Arg(1, seccomp.EQ, fcntl.F_GETFD))
-    with os.fdopen(os.memfd_create("filter"), "w+b") as file:
+    with os.fdopen(memory_file("filter"), "w+b") as file:
         rules.export_bpf(file)
         file.seek(0)
         return file.read()

@@ -14,6 +14,7 @@ from typing import NamedTuple, Self
 import trio
 
 from sandbox.guest import protocol
+from sandbox.guest.walls import memory_file
 from sandbox.settings import Settings
 from sandbox.syscalls import compile_filter
 
@@ -56,7 +57,7 @@ class Worker:
 
     @classmethod
     async def start(cls, settings: Settings, walls: Walls, flavour: Flavour) -> Self:
-        with contextlib.ExitStack() as until_ready, os.fdopen(os.memfd_create("stderr"), "rb") as stderr:
+        with contextlib.ExitStack() as until_ready, os.fdopen(memory_file("stderr"), "rb") as stderr:
             ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
             until_ready.enter_context(ours).setblocking(False)
             with theirs:
@@ -85,7 +86,7 @@ class Worker:
 
     async def run(self, job: bytes, cpu_seconds: float) -> tuple[int, bytes]:
         """The job's exit code and what it wrote. Raises OSError for a fault of ours."""
-        slate = os.memfd_create("slate")
+        slate = memory_file("slate")
         try:
             os.write(slate, job)
             rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [slate]))

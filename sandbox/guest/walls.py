@@ -20,7 +20,7 @@ MS_BIND, MS_REC, MS_PRIVATE, MNT_DETACH = 0x1000, 0x4000, 0x40000, 2
 PR_SET_PDEATHSIG, PR_SET_DUMPABLE, PR_SET_SECCOMP, PR_SET_NO_NEW_PRIVS, SECCOMP_MODE_FILTER = 1, 4, 22, 38, 2
 LANDLOCK_CREATE_RULESET, LANDLOCK_ADD_RULE, LANDLOCK_RESTRICT_SELF = 444, 445, 446
 LANDLOCK_EVERY_ACCESS, LANDLOCK_READ, LANDLOCK_PATH_BENEATH = (1 << 13) - 1, 4 | 8, 1
-CAPABILITY_VERSION_3 = 0x20080522
+CAPABILITY_VERSION_3, MFD_CLOEXEC = 0x20080522, 1
 
 
 def _call(name: str, *arguments: int | str | bytes | None) -> int:
@@ -33,6 +33,11 @@ def _call(name: str, *arguments: int | str | bytes | None) -> int:
     if result < 0:
         raise OSError(ctypes.get_errno(), f"{name}: {os.strerror(ctypes.get_errno())}")
     return result
+
+
+def memory_file(name: str) -> int:
+    """As os.memfd_create, which conda's builds of Python lack."""
+    return _call("memfd_create", name, MFD_CLOEXEC)
 
 
 def limit_resources(memory_bytes: int, file_bytes: int) -> None:
