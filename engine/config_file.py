@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import re
 import tomllib
 from collections.abc import Iterator, Sequence
 from functools import cache, reduce
@@ -107,19 +108,30 @@ def _checked_tables(given: dict[str, object]) -> dict[str, Any]:
         try:
             msgspec.convert(value, field.type)
         except msgspec.ValidationError as error:
-            base = get_args(field.type)[0]
-            fix = suggest(str(value), get_args(base)) if get_origin(base) is Literal else f" {error}."
+            fix = _fix(value, get_args(field.type)[0]) or f" {error}."
             raise AzrError(f"Bad value {value!r} for {key}.{fix} ({_doc(field)})") from None
         (document.setdefault(table, {}) if table else document)[name] = value
     return document
+
+
+def _fix(value: object, wanted: object) -> str | None:
+    if get_origin(wanted) is Literal:
+        return suggest(str(value), get_args(wanted))
+    if isinstance(value, str) and wanted == tuple[str, ...]:
+        entries = re.findall(r"[^][,\s]+", value)
+        return f" Did you mean {json.dumps(entries)}?"
+    if isinstance(value, str) and re.fullmatch(r"\.\d+", value):
+        return f" Did you mean 0{value}?"
+    return None
 
 
 def _check_together(config: Config) -> None:
     play, sampler = config.selfplay, config.sampler
     if play.solver_samples > play.probes:
         raise AzrError(f"selfplay.solver_samples can be at most selfplay.probes, which is {play.probes}.")
-    if sampler.urls and sampler.backend != "sglang":
-        raise AzrError('sampler.urls names SGLang servers. Set sampler.backend = "sglang" to use them.')
+    for name in ("urls", "python", "flags"):
+        if getattr(sampler, name) and sampler.backend != "sglang":
+            raise AzrError(f'sampler.{name} is for SGLang. Set sampler.backend = "sglang", or remove it.')
     for url in sampler.urls:
         if not url.startswith(("http://", "https://")):
             raise AzrError(f"Bad value {url!r} in sampler.urls. Did you mean http://{url}?")

@@ -5,6 +5,7 @@ change is which keys a query sees. Shapes are in the names: T tokens, H query he
 size, E the hidden size, V the vocabulary.
 """
 
+import os
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
@@ -25,7 +26,14 @@ _LOGIT_TRANSFORMS = ("attn_logit_softcapping", "final_logit_softcapping", "logit
 
 def pick_device() -> torch.device:
     """The GPU that this process was given, if any."""
-    return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+    if torch.cuda.is_available():
+        return torch.device("cuda", 0)
+    if os.environ.get("CUDA_VISIBLE_DEVICES"):
+        raise AzrError(
+            f"torch {torch.__version__} cannot use this node's GPUs. Install a build that suits the driver, "
+            'or set device = "cpu".'
+        )
+    return torch.device("cpu")
 
 
 def compute_dtype(device: torch.device) -> torch.dtype:

@@ -8,15 +8,17 @@ docs/sandbox.md says what it promises and what it does not.
 
 from typing import TYPE_CHECKING
 
+from sandbox.guest.gate import PURE_MODULES
 from sandbox.guest.printer import NotData, TooLarge, write
 from sandbox.reader import is_data, read
-from sandbox.settings import Settings
+from sandbox.settings import Settings, usable_cores
 
 if TYPE_CHECKING:
     from sandbox.pool import Result, Sandbox, Status, open_sandbox
     from sandbox.worker import SandboxError
 
 __all__ = [
+    "PURE_MODULES",
     "NotData",
     "Result",
     "Sandbox",
@@ -27,6 +29,7 @@ __all__ = [
     "is_data",
     "open_sandbox",
     "read",
+    "usable_cores",
     "write",
 ]
 

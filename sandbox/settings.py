@@ -32,10 +32,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     @property
     def slots(self) -> int:
         """`workers`, with 0 resolved."""
-        return self.workers or min(_usable_cores(), MAX_AUTOMATIC_WORKERS)
+        return self.workers or min(usable_cores(), MAX_AUTOMATIC_WORKERS)
 
 
-def _usable_cores() -> int:
+def usable_cores() -> int:
     """A container sees all of the host's cores, but may use only its quota."""
     cores = len(os.sched_getaffinity(0))
     try:

@@ -51,6 +51,8 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path):
         ("[selfplay]\nsolver_samples = 9", "at most selfplay.probes, which is 8"),
         ("[sampler]\nurls = ['http://127.0.0.1:1']", 'Set sampler.backend = "sglang"'),
         ("[sampler]\nbackend = 'sglang'\nurls = ['localhost:1']", "Did you mean http://localhost:1?"),
+        ("[sampler]\npython = 'python'", "sampler.python is for SGLang"),
+        ("[selfplay]\nkinds = 'deduction, abduction'", 'Did you mean ["deduction", "abduction"]?'),
         ("steps = ", "line 2"),
     ],
 )
@@ -67,6 +69,8 @@ def test_a_mistake_is_named_with_its_fix(tmp_path, text, message):
         (["train", "quikstart"], "Did you mean quickstart?"),
         (["train", "quickstart", "--set", "steps"], "KEY=VALUE"),
         (["train", "quickstart", "--set", "selfplay.kinds=['deducton']"], "Did you mean deduction?"),
+        (["train", "quickstart", "--set", "selfplay.kinds=['induction']"], "takes its programs from"),
+        (["train", "quickstart", "--set", "learner.clip=.1"], "Did you mean 0.1?"),
         (["train", "quickstart", "--set", "model=."], "has no config.json"),
         (["init", "papers"], "Did you mean paper?"),
         (["inspect", "."], "not a run directory"),

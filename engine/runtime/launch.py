@@ -1,5 +1,6 @@
 """Starts the learner and the samplers."""
 
+import os
 import socket
 import sys
 from collections.abc import AsyncIterator
@@ -96,7 +97,9 @@ async def start_sglang(
         flags += f" --max-total-tokens {max(16384, 2 * config.selfplay.longest)}"
     elif seat.shared:
         flags += " --mem-fraction-static 0.3"
-    python = config.sampler.python or sys.executable
-    command = [python, "-P", "-m", "sglang.launch_server", "--model-path", str(model), *flags.split()]
+    python = await trio.Path(config.sampler.python or sys.executable).expanduser()
+    # SGLang builds kernels with programs from its own environment, such as ninja.
+    env["PATH"] = os.pathsep.join([str((await python.absolute()).parent), *os.get_exec_path()])
+    command = [str(python), "-P", "-m", "sglang.launch_server", "--model-path", str(model), *flags.split()]
     await children.start(name, [*command, *config.sampler.flags], env)
     return f"http://127.0.0.1:{port}"

@@ -1,6 +1,5 @@
 """Wires a run together, from a config to a trained model."""
 
-import os
 import resource
 import signal
 from collections.abc import Sequence
@@ -30,8 +29,7 @@ from engine.selfplay.seeding import seed_buffers
 from engine.selfplay.task_file import Line, read_tasks
 from engine.store.run_dir import RunDir
 from engine.tokenizer import Tokenizer
-from sandbox import open_sandbox
-from sandbox.guest.gate import PURE_MODULES
+from sandbox import PURE_MODULES, open_sandbox, usable_cores
 
 log = structlog.get_logger()
 
@@ -43,12 +41,16 @@ class Run:
         for name in config.selfplay.kinds:
             if name not in KINDS:
                 raise AzrError(f"Bad value {name!r} in selfplay.kinds.{suggest(name, list(KINDS))}")
+            sources = KINDS[name].builds_on
+            if sources and not config.selfplay.seed_file and set(sources).isdisjoint(config.selfplay.kinds):
+                raise AzrError(
+                    f"{name} takes its programs from {' or '.join(sources)}. "
+                    "Add one of them to selfplay.kinds, or set selfplay.seed_file."
+                )
         seed_file = config.selfplay.seed_file
         self._seeds: Sequence[Line] = list(read_tasks(Path(seed_file).expanduser())) if seed_file else ()
         self._config, self._path = config, path
-        self._seats: tuple[list[Seat], list[Seat]] = place(
-            config, visible_gpus(), len(os.sched_getaffinity(0))
-        )
+        self._seats: tuple[list[Seat], list[Seat]] = place(config, visible_gpus(), usable_cores())
         self._model = fetch(config.model)
         check_context(self._model, config.selfplay.longest)
         self._tokenizer = Tokenizer(self._model, config.selfplay.chat)
@@ -63,7 +65,9 @@ class Run:
             Terminal(self._progress) as terminal,
             logging_to(directory.logs / "engine.jsonl", terminal),
         ):
-            log.info("run started", directory=str(self._path), model=self._config.model)
+            log.info(
+                "run started", directory=str(self._path), model=self._config.model, chat=self._tokenizer.chat
+            )
             trio.run(self._supervise, directory)
             log.info("run finished", model=str(self._path / "model"))
 

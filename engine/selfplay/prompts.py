@@ -31,7 +31,10 @@ _JINJA = jinja2.Environment(
     loader=jinja2.DictLoader(_SHARED), undefined=jinja2.StrictUndefined, autoescape=False
 )
 _compile = cache(_JINJA.from_string)
-_FENCED = re.compile(r"```(\w*)[ \t]*\r?\n(.*?)```", re.DOTALL)
+# A fence closes a block only at the end of a line, so that a string in the block may hold one.
+_FENCED = re.compile(
+    r"```(\w*)[ \t]*\r?\n((?:[^`]|`(?!``\w*[ \t]*\r?\n))*?)```(?=[ \t]*(?:\r?$|```))", re.MULTILINE
+)
 
 
 class Form(Struct, Generic[T], frozen=True):

@@ -94,7 +94,7 @@ def test_the_whole_loop_raises_a_rewarded_behaviour(azr, rigged, backend, tmp_pa
 
 @pytest.mark.sglang
 async def test_a_run_attaches_to_a_server_and_leaves_it_serving(azr, rigged, sglang_python, tmp_path):
-    config = load(str(rigged), [f"sampler.python={sglang_python}"])
+    config = load(str(rigged), ["sampler.backend=sglang", f"sampler.python={sglang_python}"])
     async with trio.open_nursery() as nursery:
         url = await start_sglang(
             Children(nursery, tmp_path), "own", config, config.model, tmp_path, Seat("", 1)

@@ -84,6 +84,11 @@ async def test_a_deduction_solver_earns_by_form_and_by_value(script):
     assert episode.attempted.outputs[0] not in prompts[1]
 
 
+async def test_a_string_may_hold_a_fence(script):
+    game, _ = script([triplet("x + '```'", "'```a'")], [tagged("```output\n'```a```'\n```")], probes=1)
+    assert (await game.play(KINDS["deduction"], EMPTY, 0, Random(0))).success_rate() == 1
+
+
 async def test_an_induction_solver_is_graded_on_the_half_it_cannot_see(script):
     inputs = "".join(f"```input\n{text!r}\n```\n" for text in ["hello world", "cat", "ab cd ef", ""])
     table = "def f(s):\n    return {'hello world': 'olleh dlrow', 'cat': 'tac'}.get(s, s)"
@@ -105,6 +110,7 @@ async def test_an_induction_solver_is_graded_on_the_half_it_cannot_see(script):
     [
         ("deduction", "n):\n    return n * 2\n\nprint(f((3)))  # 6\n```", " 6\n#", ("(3)",)),
         ("abduction", "n):\n    return n * 2\nprint(f(3))\nprint(f(4))\n", "3)  # easy\n", ("3",)),
+        ("abduction", "s):\n    return s\nprint(f('a) #b'))\n", "'a) #b')  # it's (so)\n", ("'a) #b'",)),
         ("induction", "'xy'))\n# reverse\nprint(f('z'))\n```x", "s):\n    return s\n\n!", ("'xy'", "'z'")),
     ],
 )

@@ -11,6 +11,7 @@ import sandbox
 from engine.selfplay.judge import Judge, Reason, Rejected
 
 TESTS = Path(__file__).parents[1]
+CASES = TESTS / "selfplay/verifier.jsonl"
 CRUXEVAL = TESTS.parents[1] / "shared/data/eval/cruxeval.jsonl"
 
 
@@ -24,27 +25,24 @@ def lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-async def verdict(judge, case):
-    program, inputs = case["program"], case.get("inputs") or [case["input"]]
-    try:
-        outputs = await judge.outputs(program, inputs)
-    except Rejected:
-        return {"valid": False}
-    answer, half = case.get("answer"), len(inputs) // 2
-    if answer is None:
-        correct = None
-    elif case["kind"] == "deduction":
-        correct = judge.matches(answer, outputs[0])
-    elif case["kind"] == "abduction":
-        correct = judge.is_data(program, answer) and await judge.reproduces(program, [answer], outputs)
-    else:
-        correct = await judge.reproduces(answer, inputs[half:], outputs[half:])
-    return {"valid": True, "output": outputs[0], "correct": correct}
+def test_azr_check_gives_each_case_its_expected_result(azr):
+    result = azr("check", CASES, "--set", "sandbox.cpu_seconds=0.6")
+    assert (result.returncode, result.stderr) == (0, "")
+    for case, line in zip(lines(CASES), result.stdout.splitlines(), strict=True):
+        verdict = json.loads(line)
+        assert case["expect"].items() <= verdict.items(), case["why"]
+        assert verdict["reason"] is None if verdict["valid"] else verdict["reason"] in list(Reason)
 
 
-async def test_verifier_cases(box):
-    for case in lines(TESTS / "sandbox/verifier.jsonl"):
-        assert case["expect"].items() <= (await verdict(Judge(box), case)).items(), case["why"]
+def test_a_file_saved_on_windows_reads_the_same_and_a_bad_line_is_named(azr, tmp_path):
+    line = '{"kind": "deduction", "program": "def f(x): return x * 2", "input": "\'é\'", "answer": "\'éé\'"}'
+    (tmp_path / "tasks.jsonl").write_bytes(f"{line}\r\n\r\n{line}".encode("utf-8-sig"))
+    expected = {"valid": True, "reason": None, "output": "'éé'", "correct": True}
+    assert [json.loads(line) for line in azr("check", "tasks.jsonl").stdout.splitlines()] == [expected] * 2
+    (tmp_path / "tasks.jsonl").write_text(f"{line}\n\n{line.replace('program', 'code')}", encoding="utf-8")
+    assert (
+        "tasks.jsonl, line 3: Object missing required field `program`" in azr("check", "tasks.jsonl").stderr
+    )
 
 
 async def test_reasons(box):

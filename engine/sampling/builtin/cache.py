@@ -11,6 +11,8 @@ from torch import Tensor
 
 from engine.model import Attend, Causal
 
+HEADROOM = 1.25  # A shelf grows this much past the need, in both directions, so that it is rarely copied.
+
 
 class Shelf:
     """Padded keys and values for a list of sequences, in fp32 so that attention scores are too."""
@@ -23,7 +25,7 @@ class Shelf:
         """Sequences may grow, and new ones may follow the old."""
         layers, _, rows, heads, width, head_size = self.data.shape
         if len(lengths) > rows or max(lengths) > width:
-            rows, width = _with_headroom(len(lengths)), _with_headroom(max(lengths))
+            rows, width = int(HEADROOM * len(lengths)), int(HEADROOM * max(lengths)) + 8
             held = (slice(None), slice(None), slice(len(self.lengths)), slice(None), slice(self.longest))
             old, self.data = self.data, self.data.new_zeros(layers, 2, rows, heads, width, head_size)
             self.data[held] = old[held]
@@ -46,10 +48,6 @@ class Shelf:
         padding = torch.arange(self.longest, device=self.data.device) >= lengths[:, None]
         bias = torch.where(padding, -torch.inf, 0.0)
         return self.data[:, :, : len(self.lengths), :, : self.longest], bias
-
-
-def _with_headroom(size: int) -> int:
-    return size + max(8, size // 4)
 
 
 def prefill(prompts: Shelf, lengths: Sequence[int]) -> Attend:

@@ -57,7 +57,8 @@ class Decoder:
         )
         head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         self._prompts, self._samples = (cache.Shelf(layers, heads, head_size, model.device) for _ in range(2))
-        self._cache_tokens = settings.cache_gb * 1e9 / (layers * 2 * heads * head_size * 4)
+        token_bytes = layers * 2 * heads * head_size * 4
+        self._cache_tokens = settings.cache_gb * 1e9 / (token_bytes * cache.HEADROOM**2)
 
     @property
     def idle(self) -> bool:

@@ -4,7 +4,7 @@ import re
 
 from engine.config import SelfPlay
 from engine.selfplay.judge import Judge
-from engine.selfplay.kinds.triplet import proposer_forms
+from engine.selfplay.kinds.triplet import ARGUMENTS, proposer_forms
 from engine.selfplay.prompts import Form, last_block
 from engine.selfplay.task import Kind, Task
 
@@ -33,9 +33,11 @@ _COMPACT = """\
 
 assert {{ task.outputs[0] }} == f("""
 
+_CALL = re.compile(ARGUMENTS + r"\)\s*(?:#.*)?")
+
 
 def _read_call(line: str, _: SelfPlay) -> str | None:
-    call = re.fullmatch(r"(.*?)\)\s*(?:#.*)?", line)
+    call = _CALL.fullmatch(line)
     return call[1] if call else None
 
 

@@ -48,8 +48,10 @@ print(f({{ task.inputs[0] }}))
 {% endfor %}```python
 def f("""
 
+# A line up to a comment. Strings are skipped whole, since they may hold a bracket or a `#`.
+ARGUMENTS = r"""((?:'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+"|[^#'"\n])*)"""
 # A line that prints one call of f, and perhaps ends in a comment.
-CALL = re.compile(r"^print\(f\((.*?)\)\)[ \t]*(?:#.*)?$", re.MULTILINE)
+CALL = re.compile(rf"^print\(f\({ARGUMENTS}\)\)[ \t]*(?:#.*)?$", re.MULTILINE)
 
 
 def proposer_forms(goal: str) -> dict[Style, Form[Task]]:
