@@ -1,6 +1,7 @@
-"""Two ways of waiting that trio leaves to its users."""
+"""Ways of waiting that trio leaves to its users."""
 
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager
 from typing import TypeVar
 
 import trio
@@ -20,6 +21,28 @@ async def each(function: Callable[[T], Awaitable[R]], items: Iterable[T]) -> lis
         for index, item in enumerate(items):
             nursery.start_soon(run, index, item)
     return [results[index] for index in range(len(results))]
+
+
+@asynccontextmanager
+async def background(*functions: Callable[[], Awaitable[object]]) -> AsyncIterator[trio.Nursery]:
+    """A nursery whose tasks are cancelled when the block ends."""
+    async with trio.open_nursery() as nursery:
+        for function in functions:
+            nursery.start_soon(function)
+        yield nursery
+        nursery.cancel_scope.cancel()
+
+
+@asynccontextmanager
+async def until(event: trio.Event) -> AsyncIterator[None]:
+    """Cancels the block once `event` is set."""
+
+    async def cancel() -> None:
+        await event.wait()
+        nursery.cancel_scope.cancel()
+
+    async with background(cancel) as nursery:
+        yield
 
 
 class Level:

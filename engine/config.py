@@ -14,6 +14,9 @@ NonNegative = Annotated[float, Meta(ge=0, le=1e9)]
 Share = Annotated[float, Meta(ge=0, lt=1)]
 Style = Literal["reasoning", "compact"]
 Weighting = Literal["response", "token"]
+Baseline = Literal["batch", "global", "task"]
+Combination = Literal["add-sum", "add-product", "times-sum", "times-product"]
+Role = Literal["propose", "solve"]
 
 
 def doc(line: str) -> Meta:
@@ -25,7 +28,7 @@ class Table(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class SelfPlay(Table, frozen=True):
-    kinds: Annotated[tuple[str, ...], Meta(min_length=1), doc("The task kinds to play.")] = (
+    kinds: Annotated[tuple[str, ...], Meta(min_length=1), doc("Task kinds, by name or as module:NAME.")] = (
         "deduction",
         "abduction",
         "induction",
@@ -48,11 +51,27 @@ class SelfPlay(Table, frozen=True):
     max_response_tokens: Annotated[Count, doc("Longest response.")] = 8096
     buffer_size: Annotated[Count, doc("Tasks kept of each kind; past it, one is evicted at random.")] = 16384
     start: Annotated[Literal["identity", "empty"], doc("What the buffers hold before seeding.")] = "identity"
-    seed_file: Annotated[str | None, doc("JSON Lines of tasks to start from, as `azr check` reads.")] = None
+    seed_file: Annotated[
+        str | tuple[str, ...] | None, doc("JSON Lines of tasks to start from; one file or several.")
+    ] = None
     seed_batches: Annotated[Natural, doc("Seeding fills each buffer toward this many batches (S).")] = 4
     seed_rounds: Annotated[Natural, doc("Seeding gives up after this many batches of proposals.")] = 16
     weighting: Annotated[Weighting, doc("What counts equally in a batch's statistics and loss.")] = "response"
     proposer_weight: Annotated[NonNegative, doc("Weight of the proposer's batches (lambda).")] = 1.0
+    propose: Annotated[bool, doc("false: only solve the seed file's tasks, which is plain RLVR.")] = True
+    baseline: Annotated[Baseline, doc("batch: TRR++. global: REINFORCE++. task: GRPO.")] = "batch"
+    reference_draw: Annotated[Literal["uniform", "recent"], doc("recent favours newer tasks.")] = "uniform"
+    composite_rate: Annotated[
+        float, Meta(ge=0, le=1), doc("Share of proposals that must call earlier programs.")
+    ] = 0.0
+    strip: Annotated[
+        tuple[Literal["comments", "globals"], ...], doc("What to remove from programs: comments, globals.")
+    ] = ()
+    prompts: Annotated[str | None, doc("A folder of templates, such as deduction.solve.jinja.")] = None
+
+    @property
+    def trained_roles(self) -> tuple[Role, ...]:
+        return ("propose", "solve") if self.propose and self.proposer_weight else ("solve",)
 
     @property
     def longest(self) -> int:
@@ -67,6 +86,13 @@ class Rewards(Table, frozen=True):
     trivial: Annotated[Number, doc("Proposer: every probe was right.")] = 0.0
     unsolved: Annotated[Number, doc("Proposer: no probe was right.")] = 0.0
     repeated: Annotated[Number | None, doc("Proposer: already in the buffer. Unset: like any other.")] = None
+    complexity: Annotated[NonNegative, doc("Proposer's bonus for cognitive complexity.")] = 0.0
+    halstead: Annotated[NonNegative, doc("Proposer's bonus for Halstead's measures.")] = 0.0
+    edit_distance: Annotated[NonNegative, doc("Proposer's bonus for differing from the references.")] = 0.0
+    surprise: Annotated[NonNegative, doc("Proposer's bonus for an answer that is rare in the buffer.")] = 0.0
+    bonus_cap: Annotated[Positive, doc("Largest value of one bonus.")] = 0.5
+    combine: Annotated[Combination, doc("How the bonuses join the reward.")] = "add-sum"
+    custom: Annotated[str | None, doc("A function, as module:NAME, that may change any reward.")] = None
 
 
 class Sampler(Table, frozen=True):
@@ -76,13 +102,20 @@ class Sampler(Table, frozen=True):
     urls: Annotated[tuple[str, ...], doc("Running SGLang servers to use. Empty: azr starts its own.")] = ()
     python: Annotated[str | None, doc("The Python that has SGLang. Unset: the one that runs azr.")] = None
     flags: Annotated[tuple[str, ...], doc("More flags for the SGLang servers that azr starts.")] = ()
+    servers: Annotated[Count | None, doc("SGLang servers to start. Unset: fill the spare GPUs.")] = None
+    tensor_parallel: Annotated[Count, doc("GPUs of each SGLang server that azr starts.")] = 1
+    sync: Annotated[Literal["file", "broadcast"], doc("How weights reach SGLang.")] = "file"
+    patience_seconds: Annotated[Positive, doc("An SGLang server that is silent this long has hung.")] = 120.0
     max_running: Annotated[Count, doc("builtin: samples decoded together.")] = 128
     cache_gb: Annotated[Positive, doc("builtin: memory for running requests' keys and values.")] = 4.0
     threads: Annotated[Count | None, doc("CPU threads. Unset: half the cores.")] = None
 
 
 class Learner(Table, frozen=True):
-    ranks: Annotated[Count, doc("Learner processes, with one GPU each.")] = 1
+    ranks: Annotated[Count | None, doc("Learner processes, one to a GPU. Unset: as `azr plan` picks.")] = None
+    launcher: Annotated[
+        tuple[str, ...], doc("A torchrun command that starts the ranks on several nodes.")
+    ] = ()
     learning_rate: Annotated[NonNegative, doc("AdamW's constant learning rate.")] = 1e-6
     betas: Annotated[tuple[Share, Share], doc("AdamW's betas.")] = (0.9, 0.999)
     weight_decay: Annotated[NonNegative, doc("AdamW's weight decay.")] = 0.0
@@ -90,9 +123,47 @@ class Learner(Table, frozen=True):
     clip: Annotated[Share, doc("The ratio is clipped to within this of 1 (epsilon).")] = 0.2
     ratio_cap: Annotated[float, Meta(gt=1, le=1e9), doc("Largest ratio at a negative advantage.")] = 3.0
     entropy_bonus: Annotated[NonNegative, doc("Weight of the entropy term.")] = 0.001
+    kl_weight: Annotated[NonNegative, doc("Weight of the KL divergence from the starting model.")] = 0.0
+    importance_cap: Annotated[
+        Positive | None, doc("Set: decoupled PPO, with importance weights cut off at this.")
+    ] = None
+    max_mismatch: Annotated[Positive, doc("The run stops if logprobs differ from the sampler's by this.")] = (
+        1.0
+    )
     micro_batch_tokens: Annotated[Count, doc("Tokens in one pass; a longer sample goes alone.")] = 16384
     recompute: Annotated[bool, doc("Recompute activations in the backward pass, to save memory.")] = True
+    compile: Annotated[bool, doc("Run each layer's norms and MLP through torch.compile.")] = False
     threads: Annotated[Count | None, doc("CPU threads of each rank. Unset: half the cores in all.")] = None
+
+
+class Checkpoint(Table, frozen=True):
+    every: Annotated[Count, doc("Steps between checkpoints. One is also written when the run stops.")] = 10
+    keep: Annotated[Count, doc("Checkpoints kept.")] = 2
+    text_steps: Annotated[Natural | None, doc("Latest steps whose rollouts keep their text. Unset: all.")] = (
+        None
+    )
+
+
+class Metrics(Table, frozen=True):
+    port: Annotated[int, Meta(ge=0, le=65535), doc("Port of /metrics. 0: any that is free.")] = 9477
+    host: Annotated[str, doc("Address that /metrics listens on.")] = "127.0.0.1"
+    tensorboard: Annotated[bool, doc("Also write TensorBoard events into the run directory.")] = False
+    wandb_project: Annotated[str | None, doc("Also log to this Weights & Biases project.")] = None
+
+
+class Oversight(Table, frozen=True):
+    patterns: Annotated[str | None, doc("A file like `azr init patterns` prints. Unset: those.")] = None
+    stop_on: Annotated[tuple[str, ...], doc("Categories of flag that checkpoint and stop the run.")] = ()
+
+
+class Evaluation(Table, frozen=True):
+    suites: Annotated[tuple[str, ...], doc("Suites to score during training, each NAME or NAME=FILE.")] = ()
+    every: Annotated[Count, doc("Steps between evaluations.")] = 50
+    limit: Annotated[Count | None, doc("Score only the first problems of each suite. Unset: all.")] = None
+    samples: Annotated[Count, doc("Answers to each problem. 1 is greedy; more gives pass@k.")] = 1
+    temperature: Annotated[Positive, doc("Temperature, with more than one sample.")] = 0.6
+    top_p: Annotated[float, Meta(gt=0, le=1), doc("Nucleus, with more than one sample.")] = 0.95
+    max_tokens: Annotated[Count | None, doc("Longest response. Unset: each suite's own limit.")] = None
 
 
 class Config(Table, frozen=True):
@@ -102,8 +173,13 @@ class Config(Table, frozen=True):
     max_lag: Annotated[Natural, doc("Most versions that a trained token may be old. 0 is on-policy.")] = 2
     device: Annotated[Literal["auto", "cpu"], doc("auto uses the visible GPUs, if there are any.")] = "auto"
     stall_seconds: Annotated[Positive, doc("The run stops if nothing finishes for this long.")] = 1800.0
+    max_restarts: Annotated[Natural, doc("Restarts of a server, or the learner, between checkpoints.")] = 3
     selfplay: SelfPlay = SelfPlay()
     rewards: Rewards = Rewards()
     sampler: Sampler = Sampler()
     learner: Learner = Learner()
     sandbox: Sandbox = Sandbox()
+    checkpoint: Checkpoint = Checkpoint()
+    metrics: Metrics = Metrics()
+    oversight: Oversight = Oversight()
+    evaluation: Evaluation = Evaluation()

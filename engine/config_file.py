@@ -12,10 +12,12 @@ from typing import Any, Literal, get_args, get_origin
 import msgspec
 from msgspec.structs import FieldInfo, fields
 
-from engine.config import Config
+from engine.config import Config, Sampler
 from engine.errors import AzrError
+from engine.files import read_text
 
 PRESETS = {path.stem: path for path in sorted((Path(__file__).parent / "presets").glob("*.toml"))}
+PATTERNS = Path(__file__).parent / "monitor/patterns.toml"
 
 
 def load(source: str, overrides: Sequence[str] = ()) -> Config:
@@ -24,33 +26,43 @@ def load(source: str, overrides: Sequence[str] = ()) -> Config:
     if path is None:
         raise AzrError(f"{source} is neither a file nor a preset.{suggest(source, list(PRESETS))}")
     try:
-        given = dict(_flatten(tomllib.loads(path.read_text(encoding="utf-8-sig"))))
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise AzrError(f"{source} is not valid UTF-8 TOML: {error}") from None
-    given |= map(_override, overrides)
-    if "model" not in given:
-        _checked_tables(given)
-        raise AzrError(f'{source} lacks the key model. Add a line like model = "Qwen/Qwen2.5-Coder-7B".')
-    config = msgspec.convert(_checked_tables(given), Config)
+        given = dict(_flatten(tomllib.loads(read_text(path))))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise AzrError(f"{source} is not valid TOML: {error}") from None
+    return build(given, overrides)
+
+
+def build(given: dict[str, object], overrides: Sequence[str] = ()) -> Config:
+    """From values by dotted key."""
+    document = _checked_tables(given | dict(map(_override, overrides)))
+    if "model" not in document:
+        raise AzrError('The config lacks the key model. Add a line like model = "Qwen/Qwen2.5-Coder-7B".')
+    config = msgspec.convert(document, Config)
     _check_together(config)
     return config
+
+
+def values(config: Config) -> dict[str, Any]:
+    """Every setting by its dotted key, as JSON has it."""
+    return {key: json.loads(json.dumps(reduce(getattr, key.split("."), config))) for key in _keys()}
 
 
 def render(config: Config) -> str:
     """TOML that loads as `config`, with every key and its doc."""
     lines, section = [], ""
-    for key, field in _keys().items():
+    for key, value in values(config).items():
         table, _, name = key.rpartition(".")
         if table != section:
             section = table
             lines.append(f"\n[{table}]")
-        value = reduce(getattr, key.split("."), config)
         setting = f"# {name} =" if value is None else f"{name} = {json.dumps(value, ensure_ascii=False)}"
-        lines.append(f"{setting:<30}  # {_doc(field)}")
+        lines.append(f"{setting:<30}  # {_doc(_keys()[key])}")
     return "\n".join(lines) + "\n"
 
 
 def render_preset(name: str) -> str:
+    if name == "patterns":
+        return read_text(PATTERNS)
     if name not in PRESETS:
         raise AzrError(f"There is no preset {name}.{suggest(name, list(PRESETS))}")
     heading = PRESETS[name].read_text(encoding="utf-8").partition("\n")[0]
@@ -129,12 +141,22 @@ def _check_together(config: Config) -> None:
     play, sampler = config.selfplay, config.sampler
     if play.solver_samples > play.probes:
         raise AzrError(f"selfplay.solver_samples can be at most selfplay.probes, which is {play.probes}.")
-    for name in ("urls", "python", "flags"):
-        if getattr(sampler, name) and sampler.backend != "sglang":
+    for name in ("urls", "python", "flags", "servers", "tensor_parallel", "sync"):
+        if getattr(sampler, name) != getattr(Sampler(), name) and sampler.backend != "sglang":
             raise AzrError(f'sampler.{name} is for SGLang. Set sampler.backend = "sglang", or remove it.')
+    if play.baseline == "task" and play.solver_samples < 2:
+        raise AzrError(
+            'selfplay.baseline = "task" compares a task\'s samples. Raise selfplay.solver_samples.'
+        )
+    if not play.propose and not play.seed_file:
+        raise AzrError("With selfplay.propose off, the tasks must come from selfplay.seed_file. Set it.")
+    if config.learner.launcher and not config.learner.ranks:
+        raise AzrError("Set learner.ranks to the number of ranks that learner.launcher starts.")
     for url in sampler.urls:
+        if "@" in url:
+            raise AzrError("sampler.urls holds a password, which would be stored. Set AZR_SGLANG_API_KEY.")
         if not url.startswith(("http://", "https://")):
             raise AzrError(f"Bad value {url!r} in sampler.urls. Did you mean http://{url}?")
-    for key, values in (("selfplay.kinds", play.kinds), ("sampler.urls", sampler.urls)):
-        if len(set(values)) < len(values):
+    for key, entries in (("selfplay.kinds", play.kinds), ("sampler.urls", sampler.urls)):
+        if len(set(entries)) < len(entries):
             raise AzrError(f"{key} lists an entry twice. Remove one.")

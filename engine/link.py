@@ -1,6 +1,7 @@
 """Length-prefixed msgpack over a Unix socket: trio on the engine's end, blocking calls on the child's."""
 
 import os
+import secrets
 import socket
 import struct
 import sys
@@ -15,6 +16,7 @@ import trio
 
 T = TypeVar("T")
 _LENGTH = struct.Struct("<Q")
+_PEER = struct.Struct("iII")  # pid, uid, gid
 
 
 def _frame(message: object) -> bytes:
@@ -23,37 +25,64 @@ def _frame(message: object) -> bytes:
 
 
 class Link(Generic[T]):
-    """The engine's end. Any task may send; one receives.
+    """The engine's end, which works while a task runs `hold`. Any task may send; one receives.
 
     A broken link only waits, because the child's supervisor is about to report why it broke.
     """
 
-    def __init__(self, connection: socket.socket, incoming: Any) -> None:
-        self._stream = trio.SocketStream(trio.socket.from_stdlib_socket(connection.dup()))
+    _socket: trio.socket.SocketType
+
+    def __init__(self, incoming: Any) -> None:
+        # An abstract address, which leaves no file and reaches a child through any launcher.
+        self.address = f"azr-{secrets.token_hex(8)}"
         self._decoder: msgspec.msgpack.Decoder[T] = msgspec.msgpack.Decoder(incoming)
+        self._connected = trio.Event()
         self._sending = trio.StrictFIFOLock()
         self._unsent = bytearray()
         self._unread = bytearray()
 
+    async def hold(self, setup: object, task_status: trio.TaskStatus[None]) -> None:
+        """Takes this user's first connection, and sends it `setup` ahead of all else."""
+        self._unsent += _frame(setup)
+        with trio.socket.socket(socket.AF_UNIX) as listener:
+            await listener.bind(f"\0{self.address}")
+            listener.listen()
+            task_status.started()
+            while True:
+                self._socket, _ = await listener.accept()
+                peer = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER.size)
+                if _PEER.unpack(peer)[1] == os.geteuid():
+                    break
+                self._socket.close()
+        with self._socket:
+            self._connected.set()
+            await self._write(b"")
+            await trio.sleep_forever()
+
     async def send(self, message: object) -> None:
-        async with self._sending:
-            # What a cancelled sender leaves here goes out with the next message, so frames stay whole.
-            self._unsent += _frame(message)
-            while self._unsent:
-                try:
-                    del self._unsent[: await self._stream.socket.send(self._unsent[: 1 << 18])]
-                except ConnectionError:
-                    await trio.sleep_forever()
+        await self._write(_frame(message))
 
     async def receive(self) -> T:
+        await self._connected.wait()
         (length,) = _LENGTH.unpack(await self._read(_LENGTH.size))
         return self._decoder.decode(await self._read(length))
+
+    async def _write(self, frame: bytes) -> None:
+        async with self._sending:
+            await self._connected.wait()
+            # What a cancelled sender leaves here goes out with the next message, so frames stay whole.
+            self._unsent += frame
+            while self._unsent:
+                try:
+                    del self._unsent[: await self._socket.send(self._unsent[: 1 << 18])]
+                except ConnectionError:
+                    await trio.sleep_forever()
 
     async def _read(self, size: int) -> bytearray:
         while len(self._unread) < size:
             try:
-                data = await self._stream.receive_some()
-            except trio.BrokenResourceError:
+                data = await self._socket.recv(1 << 16)
+            except ConnectionError:
                 data = b""
             if not data:
                 await trio.sleep_forever()
@@ -66,41 +95,41 @@ class Link(Generic[T]):
 class Port(Generic[T]):
     """The child's end. Any thread may send. What `inbox` can hold is bounded by the schedule."""
 
-    def __init__(self, connection: socket.socket) -> None:
-        self._connection = connection
-        self._file = connection.makefile("rb")
+    def __init__(self, setup: type, incoming: Any) -> None:
+        self._connection = socket.socket(socket.AF_UNIX)
+        if self._connection.connect_ex(f"\0{sys.argv[1]}"):
+            raise ConnectionError("the engine is not on this node, where rank 0 must run")
+        self._file = self._connection.makefile("rb")
         self._sending = threading.Lock()
         self.inbox: SimpleQueue[T] = SimpleQueue()
+        self.setup = self._read(setup)
+        threading.Thread(target=self._listen, args=(incoming,), daemon=True).start()
 
     def send(self, message: object) -> None:
         with self._sending:
             self._connection.sendall(_frame(message))
 
-    def read(self, kind: Any) -> Any:
+    def _read(self, kind: Any) -> Any:
         (length,) = _LENGTH.unpack(self._file.read(_LENGTH.size))
         return msgspec.msgpack.decode(self._file.read(length), type=kind)
 
-    def listen(self, kind: Any) -> None:
+    def _listen(self, kind: Any) -> None:
         while True:
-            self.inbox.put(self.read(kind))
+            self.inbox.put(self._read(kind))
 
 
-def serve(main: Callable[[Any, Port[Any]], None], setup: type, incoming: Any) -> None:
-    """A child's entry point: runs `main` on the first message, with the others arriving in the inbox.
-
-    A failure in any thread ends the process, with its traceback at the end of the log.
-    """
+def run_child(main: Callable[[], None]) -> None:
+    """A child's entry point. A failure in any thread ends the process, with its traceback last in the log."""
 
     def fail(error: BaseException | None) -> None:
-        traceback.print_exception(error)
-        sys.stderr.flush()
-        os._exit(1)
+        try:
+            traceback.print_exception(error)
+            sys.stderr.flush()
+        finally:
+            os._exit(1)
 
     threading.excepthook = lambda failure: fail(failure.exc_value)
     try:
-        port: Port[Any] = Port(socket.socket(fileno=int(sys.argv[1])))
-        first = port.read(setup)
-        threading.Thread(target=port.listen, args=(incoming,), daemon=True).start()
-        main(first, port)
-    except Exception as error:
+        main()
+    except BaseException as error:
         fail(error)

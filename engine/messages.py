@@ -11,7 +11,8 @@ class Request(Struct, tag=True, kw_only=True):
     prompt: list[int]
     n: int = 1
     max_tokens: int
-    temperature: float = 1.0
+    temperature: float = 1.0  # 0 is greedy
+    top_p: float = 1.0
     stop: tuple[str, ...] = ()
     step: int = 0  # older steps are served first
     seed: int = 0
@@ -47,7 +48,7 @@ class Sample(Struct):
     weight: float
 
 
-class Batch(Struct):
+class Batch(Struct, tag=True):
     """One task-role batch. The optimizer steps after the `last` of a step."""
 
     name: str
@@ -62,6 +63,7 @@ class Fit(Struct):
     entropy: float
     clipped: float
     mismatch: float  # |learner's logprob - sampler's|
+    kl: float  # from the starting model; 0 without the tether
 
 
 class Update(Struct):
@@ -70,16 +72,50 @@ class Update(Struct):
     fits: dict[str, Fit] = {}
     grad_norm: float | None = None  # None: it was not finite, so the update was skipped
     tokens: int = 0
+    flops: float = 0.0  # not counting recomputation
     busy_seconds: float = 0.0
 
 
+class Stop(Struct, tag=True):
+    """Tells the learner to drop the step that it is on, and to checkpoint."""
+
+
+class Trained(Struct, tag=True):
+    """The learner has finished a batch."""
+
+
+class Published(Struct, tag=True):
+    """A version, with the step that led to it."""
+
+    weights: Weights
+    update: Update
+
+
+class Saved(Struct, tag=True):
+    """Every rank has written its part of a checkpoint into `folder`, unless there is an `error`."""
+
+    version: int
+    folder: str
+    error: str | None
+
+
+class Stopped(Struct, tag=True):
+    """The learner's last message."""
+
+
+Order = Batch | Stop
+Report = Trained | Published | Saved | Stopped
+
+
 class LearnerSetup(Struct):
-    """A learner rank's first message. `model` and `scratch` are paths."""
+    """The learner's first message. It starts at `version`, from the folder `resume` if that is above 0."""
 
     config: Config
-    rank: int
     model: str
-    scratch: str
+    snapshots: str
+    checkpoints: str
+    version: int = 0
+    resume: str | None = None
 
 
 class SamplerSetup(Struct):
@@ -87,3 +123,15 @@ class SamplerSetup(Struct):
 
     config: Config
     model: str
+
+
+class CourierSetup(Struct):
+    """A courier's first message: the group that it opens at `host`, with one server's ranks."""
+
+    host: str
+    group: str
+    size: int
+
+
+# The shape of each tensor in one broadcast.
+Bucket = dict[str, list[int]]

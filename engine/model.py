@@ -27,7 +27,8 @@ _LOGIT_TRANSFORMS = ("attn_logit_softcapping", "final_logit_softcapping", "logit
 def pick_device() -> torch.device:
     """The GPU that this process was given, if any."""
     if torch.cuda.is_available():
-        return torch.device("cuda", 0)
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+        return torch.device("cuda", torch.cuda.current_device())
     if os.environ.get("CUDA_VISIBLE_DEVICES"):
         raise AzrError(
             f"torch {torch.__version__} cannot use this node's GPUs. Install a build that suits the driver, "

@@ -59,7 +59,7 @@ class Tokenizer:
         if opening is None:
             return self._ids(text, True)
         if not self.chat:
-            return self._ids(f"User: {text}\n\nAssistant: {opening}", True)
+            return self._ids(f"User: {text}\n\nAssistant: {opening}".rstrip(), True)
         opened = self._tail.rstrip().endswith(opening)
         reply = [] if opened else self._ids(opening, False)
         return self._head_ids + self._ids(text, False) + self._tail_ids + reply

@@ -9,6 +9,7 @@ import errno
 import fcntl
 import functools
 import os
+import signal
 
 from sandbox.guest.walls import memory_file
 
@@ -36,6 +37,8 @@ def compile_filter(files: bool) -> bytes:
     for name in ALWAYS + (WITH_FILES if files else ()):
         rules.add_rule(seccomp.ALLOW, name)
     rules.add_rule(seccomp.ALLOW, "futex", seccomp.Arg(1, seccomp.MASKED_EQ, FUTEX_OPERATION, FUTEX_WAKE))
+    # A timer on the job's own CPU time, so that a harness can limit each of its tests.
+    rules.add_rule(seccomp.ALLOW, "setitimer", seccomp.Arg(0, seccomp.EQ, signal.ITIMER_PROF))
     if files:
         rules.add_rule(seccomp.ALLOW, "openat", seccomp.Arg(2, seccomp.MASKED_EQ, NOT_PLAIN_READING, 0))
         rules.add_rule(seccomp.ALLOW, "fcntl", seccomp.Arg(1, seccomp.EQ, fcntl.F_GETFD))

@@ -28,6 +28,16 @@ def tiny(tiny_models):
 
 
 @pytest.fixture(scope="session")
+def lottery(tiny, tmp_path_factory):
+    """The config of a short run whose proposals are mostly valid."""
+    from tests.runs import CONFIG
+
+    path = tmp_path_factory.mktemp("lottery") / "lottery.toml"
+    path.write_text(CONFIG.format(model=tiny))
+    return path
+
+
+@pytest.fixture(scope="session")
 def sglang_python():
     return os.path.abspath(os.environ["SGLANG_PYTHON"])  # noqa: PTH100 (resolving would leave the environment)
 

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from engine.config import Config, Learner
+from engine.config import Config, Sampler
 from engine.config_file import PRESETS, load, render, render_preset
 from engine.errors import AzrError
 from engine.runtime.placement import place
@@ -84,10 +84,22 @@ def test_a_bad_command_gets_one_line_and_leaves_nothing(azr, tmp_path, arguments
 
 
 @pytest.mark.parametrize(
-    ("gpus", "ranks", "samplers", "learners"),
-    [("01234567", 3, "01234", "567"), ("4", 1, "4", "4"), ("", 2, "", "")],
+    ("gpus", "ranks", "settings", "samplers", "learners"),
+    [
+        ("01234567", 3, {}, ["0", "1", "2", "3", "4"], "567"),
+        ("01234567", 4, {"tensor_parallel": 2}, ["01", "23"], "4567"),
+        ("01234567", 0, {"servers": 2, "tensor_parallel": 4}, ["0123", "4567"], ""),
+        ("0123", 4, {"urls": ("http://127.0.0.1:1",)}, [], "0123"),
+        ("4", 1, {}, ["4"], "4"),
+        ("", 2, {"servers": 2}, ["", ""], ""),
+    ],
 )
-def test_the_learner_takes_the_last_gpus_and_the_samplers_the_rest(gpus, ranks, samplers, learners):
-    seats = place(Config("m", learner=Learner(ranks=ranks)), list(gpus), cores=16)
-    assert ["".join(seat.gpu for seat in side) for side in seats] == [samplers, learners]
-    assert len(seats[1]) == ranks
+def test_the_learner_takes_the_last_gpus_and_the_samplers_the_rest(gpus, ranks, settings, samplers, learners):
+    seats = place(Config("m", sampler=Sampler(backend="sglang", **settings)), ranks, list(gpus), cores=16)
+    assert ["".join(seat.gpus) for seat in seats.samplers] == samplers
+    assert "".join(seats.learner.gpus) == learners
+
+
+def test_servers_that_do_not_fit_are_refused():
+    with pytest.raises(AzrError, match=r"sampler\.tensor_parallel"):
+        place(Config("m", sampler=Sampler(backend="sglang", tensor_parallel=2)), 3, list("0123"), cores=16)

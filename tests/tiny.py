@@ -1,12 +1,12 @@
 """Tiny random models, made on the spot, and what plain transformers says of them."""
 
+from pathlib import Path
+
 import torch
 import transformers
-from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from engine.learning.__main__ import fingerprint
-from engine.messages import Weights
+from engine.learning.publishing import write_model, write_version
 
 ARCHITECTURES = ("llama", "qwen2", "qwen3")
 END = 256
@@ -78,6 +78,6 @@ def perturbed(folder, seed):
 
 def as_version(model, version, folder, rename=lambda name: name):
     tensors = {name: parameter.detach().bfloat16() for name, parameter in model.named_parameters()}
-    folder.mkdir()
-    save_file({rename(name): tensor for name, tensor in tensors.items()}, folder / "model.safetensors")
-    return Weights(version, str(folder), {name: fingerprint(tensor) for name, tensor in tensors.items()})
+    weights = write_version(tensors, version, folder)
+    write_model({rename(name): tensor for name, tensor in tensors.items()}, Path(weights.folder))
+    return weights

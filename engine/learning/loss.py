@@ -1,6 +1,6 @@
 """The clipped objective with its entropy bonus, computed a chunk of logits at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from engine.config import Learner
 from engine.learning.packing import Pack
+from engine.messages import Fit
 
 # (logprobs_C, entropy_C, which response tokens they are) -> their part of the loss
 Objective = Callable[[Tensor, Tensor, slice], Tensor]
@@ -18,29 +19,52 @@ _CHUNK_LOGITS = {"cpu": 1 << 23, "cuda": 1 << 28}
 
 
 class ClippedObjective:
-    """The loss on one pack. `sums` gathers what `Fit` reports: loss, entropy, clipped, mismatch."""
+    """The loss on one pack. `sums` gathers the fields of `Fit`."""
 
-    def __init__(self, pack: Pack, settings: Learner) -> None:
-        self._pack, self._settings = pack, settings
-        self.sums = torch.zeros(4, device=pack.tokens_T.device)
+    def __init__(self, pack: Pack, settings: Learner, start_logprobs_R: Tensor | None) -> None:
+        self._pack, self._settings, self._start_logprobs_R = pack, settings, start_logprobs_R
+        self.sums = torch.zeros(len(Fit.__struct_fields__), device=pack.tokens_T.device)
 
     def __call__(self, logprobs_C: Tensor, entropy_C: Tensor, chunk: slice) -> Tensor:
         pack, settings = self._pack, self._settings
         advantages_C = pack.advantages_R[chunk]
         log_ratio_C = logprobs_C - pack.sampled_logprobs_R[chunk]
         ratio_C = log_ratio_C.clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO).exp()
-        # min(ratio * A, clip(ratio) * A), with the ratio also capped where A is negative.
-        bounded_C = torch.where(
-            advantages_C >= 0,
-            ratio_C.clamp(max=1 + settings.clip),
-            ratio_C.clamp(1 - settings.clip, settings.ratio_cap),
-        )
-        gain_C = bounded_C * advantages_C + settings.entropy_bonus * entropy_C
+        if settings.importance_cap is None:
+            # min(ratio * A, clip(ratio) * A), with the ratio also capped where A is negative.
+            bounded_C = torch.where(
+                advantages_C >= 0,
+                ratio_C.clamp(max=1 + settings.clip),
+                ratio_C.clamp(1 - settings.clip, settings.ratio_cap),
+            )
+        else:
+            # The trust region is around the learner's own policy. With one update a step, that ratio is 1.
+            bounded_C = ratio_C.detach().clamp(max=settings.importance_cap)
+            bounded_C = bounded_C * (logprobs_C - logprobs_C.detach()).exp()
+        kl_C = torch.zeros_like(logprobs_C)
+        if self._start_logprobs_R is not None:
+            gap_C = (self._start_logprobs_R[chunk] - logprobs_C).clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO)
+            kl_C = gap_C.exp() - gap_C - 1
+        gain_C = bounded_C * advantages_C + settings.entropy_bonus * entropy_C - settings.kl_weight * kl_C
         loss = -(pack.weights_R[chunk] * gain_C).sum()
         if not pack.empty:
             clipped = ((bounded_C != ratio_C) & (advantages_C != 0)).sum()
-            self.sums += torch.stack([loss, entropy_C.sum(), clipped, log_ratio_C.abs().sum()]).detach()
+            figures = [loss, entropy_C.sum(), clipped, log_ratio_C.abs().sum(), kl_C.sum()]
+            self.sums += torch.stack(figures).detach()
         return loss
+
+
+def _chunks(hidden_RE: Tensor, head_VE: Tensor, temperature: float) -> Iterator[tuple[slice, Tensor]]:
+    """Runs of rows, with their logprobs over the whole vocabulary."""
+    rows = max(1, _CHUNK_LOGITS[hidden_RE.device.type] // len(head_VE))
+    for start in range(0, len(hidden_RE), rows):
+        chunk = slice(start, start + rows)
+        yield chunk, (hidden_RE[chunk] @ head_VE.T).float().div_(temperature).log_softmax(-1)
+
+
+def chunked_logprobs(hidden_RE: Tensor, head_VE: Tensor, targets_R: Tensor, temperature: float) -> Tensor:
+    chunks = _chunks(hidden_RE, head_VE, temperature)
+    return torch.cat([logprobs_CV.gather(1, targets_R[chunk, None])[:, 0] for chunk, logprobs_CV in chunks])
 
 
 def chunked_loss(
@@ -65,11 +89,8 @@ class _ChunkedLoss(torch.autograd.Function):
         loss = torch.zeros((), device=hidden_RE.device)
         d_hidden_RE = torch.empty_like(hidden_RE)
         d_head_VE = torch.zeros_like(head_VE, dtype=torch.float32)
-        rows = max(1, _CHUNK_LOGITS[hidden_RE.device.type] // len(head_VE))
-        for start in range(0, len(hidden_RE), rows):
-            chunk = slice(start, start + rows)
+        for chunk, logprobs_CV in _chunks(hidden_RE, head_VE, temperature):
             targets_C1 = targets_R[chunk, None]
-            logprobs_CV = (hidden_RE[chunk] @ head_VE.T).float().div_(temperature).log_softmax(-1)
             probs_CV = logprobs_CV.exp()
             logprobs_C = logprobs_CV.gather(1, targets_C1)[:, 0].requires_grad_()
             entropy_C = torch.linalg.vecdot(probs_CV, logprobs_CV).neg_().requires_grad_()

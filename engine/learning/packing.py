@@ -1,6 +1,6 @@
 """Packs samples end to end into micro-batches. Samples of one prompt share a single copy of it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from engine.messages import Sample
 from engine.model import Causal
+from engine.shape import Shape
 
 # Samples with the same prompt.
 Group = list[Sample]
@@ -36,22 +37,34 @@ def size(group: Group) -> int:
     return len(group[0].prompt) - 1 + sum(len(sample.tokens) for sample in group)
 
 
-def split(samples: Sequence[Sample], budget: int, ranks: int) -> list[list[Group]]:
-    """Micro-batches of like size, as many for each rank. Only a lone sample may pass the budget."""
-    groups = sorted(_groups(samples, budget), key=size, reverse=True)
+def flops(shape: Shape, group: Group) -> float:
+    """Of the forward and the backward pass. Attention makes a long sample cost more than its tokens."""
+    shared, lengths = len(group[0].prompt) - 1, [len(sample.tokens) for sample in group]
+    pairs = shared**2 / 2 + sum(length * (shared + length / 2) for length in lengths)
+    return 3 * shape.flops(size(group), pairs, sum(lengths))
+
+
+def split(
+    samples: Sequence[Sample], budget: int, ranks: int, cost: Callable[[Group], float] = size
+) -> list[list[Group]]:
+    """Micro-batches of like cost, as many for each rank. Only a lone sample may pass the token budget."""
+    groups = sorted(_groups(samples, budget), key=cost, reverse=True)
     count = ranks * -(-sum(min(size(group), budget) for group in groups) // (budget * ranks))
     while True:
         bins: list[list[Group]] = [[] for _ in range(count)]
-        loads = [0] * count
+        loads, costs = [0] * count, [0.0] * count
         for group in groups:
-            lightest = loads.index(min(loads))
-            if bins[lightest] and loads[lightest] + size(group) > budget:
+            tokens = size(group)
+            fitting = [index for index, load in enumerate(loads) if not load or load + tokens <= budget]
+            if not fitting:
                 break
-            bins[lightest].append(group)
-            loads[lightest] += size(group)
+            cheapest = min(fitting, key=costs.__getitem__)
+            bins[cheapest].append(group)
+            loads[cheapest] += tokens
+            costs[cheapest] += cost(group)
         else:
             # Neighbours run at the same time, on different ranks, so they should take as long.
-            return sorted(bins, key=lambda groups: -sum(map(size, groups)))
+            return sorted(bins, key=lambda groups: -sum(map(cost, groups)))
         count += ranks
 
 

@@ -1,6 +1,8 @@
 """One rank's part in training: fp32 master weights sharded by FSDP2, and compute in a narrower type."""
 
+from copy import deepcopy
 from functools import partial
+from itertools import chain
 from typing import cast
 
 import torch
@@ -12,10 +14,14 @@ from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 from engine.config import Learner
-from engine.learning.loss import ClippedObjective, Objective, chunked_loss
-from engine.learning.packing import Pack, pack, size, split
-from engine.messages import Batch, Fit
+from engine.learning.loss import ClippedObjective, Objective, chunked_logprobs, chunked_loss
+from engine.learning.packing import Pack, flops, pack, size, split
+from engine.messages import Batch, Fit, Update
 from engine.model import Model, hidden_states
+from engine.planning.memory import has_room
+from engine.shape import Shape
+
+MASTER = "/master"  # ends a weight's key in a checkpoint
 
 
 class _Policy(nn.Module):
@@ -25,10 +31,13 @@ class _Policy(nn.Module):
         super().__init__()
         self.model, self._temperature = model, temperature
 
-    def forward(self, pack: Pack, objective: Objective) -> Tensor:
-        hidden_TE = hidden_states(self.model, pack.tokens_T, pack.positions_T, pack.attend)
+    def forward(self, pack: Pack, objective: Objective | None = None) -> Tensor:
+        """The loss or, with no objective, the logprobs of the response tokens."""
+        hidden_RE = hidden_states(self.model, pack.tokens_T, pack.positions_T, pack.attend)[pack.rows_R]
         head_VE = self.model.get_output_embeddings().weight
-        return chunked_loss(hidden_TE[pack.rows_R], head_VE, pack.targets_R, self._temperature, objective)
+        if objective is None:
+            return chunked_logprobs(hidden_RE, head_VE, pack.targets_R, self._temperature)
+        return chunked_loss(hidden_RE, head_VE, pack.targets_R, self._temperature, objective)
 
 
 class Trainer:
@@ -39,19 +48,28 @@ class Trainer:
     ) -> None:
         self.model, self._settings, self._device = model, settings, device
         self._rank, self._ranks = dist.get_rank(), dist.get_world_size()
-        self._roomy = _has_room(model.num_parameters(), self._ranks, device)
-        self._policy = _Policy(model, temperature)
+        self._shape = Shape.of(model.config.to_dict())
+        self._roomy = _has_room(self._shape, settings, self._ranks, device)
         shard = partial(
             fully_shard,
             mesh=init_device_mesh(device.type, (self._ranks,)),
             mp_policy=MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False),
-            reshard_after_forward=not self._roomy,
         )
-        for layer in [m for m in model.modules() if type(m).__name__ in (model._no_split_modules or ())]:
+        self._start = None
+        if settings.kl_weight:
+            self._start = _Policy(deepcopy(model).requires_grad_(False), temperature)
+            for module in (*_layers(self._start.model), self._start):
+                shard(module, reshard_after_forward=True)
+        self._policy = _Policy(model, temperature)
+        for layer in _layers(model):
+            for part in layer.children():
+                if settings.compile and not hasattr(part, "layer_idx"):  # attention's runs differ each time
+                    part.compile(dynamic=True)
             if settings.recompute:
                 layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
-            shard(layer.float())  # a layer at a time, so that no rank holds the whole model in fp32
-        self._root = shard(self._policy.float())
+            # A layer at a time, so that no rank holds the whole model in fp32.
+            shard(layer.float(), reshard_after_forward=not self._roomy)
+        self._root = shard(self._policy.float(), reshard_after_forward=False)
         self._masters = dict(model.named_parameters())
         self._optimizer = torch.optim.AdamW(
             self._masters.values(),
@@ -60,26 +78,41 @@ class Trainer:
             weight_decay=settings.weight_decay,
             fused=True,
         )
+        for master in self._masters.values():  # now, so that a checkpoint can be read into it
+            moments = {name: torch.zeros_like(master) for name in ("exp_avg", "exp_avg_sq")}
+            self._optimizer.state[master] = {"step": torch.zeros((), device=device), **moments}
 
-    def accumulate(self, batch: Batch) -> tuple[Fit, int]:
-        """Adds the batch's gradient. Returns how it fits, and the tokens that all ranks ran for it."""
-        micro_batches = split(batch.samples, self._settings.micro_batch_tokens, self._ranks)
+    def accumulate(self, batch: Batch, update: Update) -> Fit:
+        """Adds the batch's gradient, and counts its fit and all ranks' work into `update`."""
+        cost = partial(flops, self._shape)
+        micro_batches = split(batch.samples, self._settings.micro_batch_tokens, self._ranks, cost)
         mine = micro_batches[self._rank :: self._ranks]
-        sums = torch.zeros(4, device=self._device)
+        sums = torch.zeros(len(Fit.__struct_fields__), device=self._device)
         for index, groups in enumerate(mine, 1):
             # With room, weights stay gathered and gradients stay local until a step's last pass.
             communicate = not self._roomy or (batch.last and index == len(mine))
             self._root.set_requires_gradient_sync(communicate)
             self._root.set_reshard_after_backward(communicate)
             packed = pack(groups, self._device)
-            objective = ClippedObjective(packed, self._settings)
+            with torch.no_grad():
+                start_logprobs_R = self._start(packed) if self._start else None
+            objective = ClippedObjective(packed, self._settings, start_logprobs_R)
             (self._policy(packed, objective) * self._ranks).backward()  # FSDP averages over ranks
             sums += objective.sums
         dist.all_reduce(sums)
         loss, *totals = sums.tolist()
         responses = sum(len(sample.tokens) for sample in batch.samples)
-        tokens = sum(size(group) for groups in micro_batches for group in groups)
-        return Fit(loss, *(total / responses for total in totals)), tokens
+        update.tokens += sum(map(size, chain(*micro_batches)))
+        update.flops += sum(map(cost, chain(*micro_batches)))
+        update.fits[batch.name] = Fit(loss, *(total / responses for total in totals))
+        return update.fits[batch.name]
+
+    def state(self) -> dict[str, Tensor]:
+        """This rank's shards of all that a checkpoint holds. They are the live tensors, not copies."""
+        state = {name + MASTER: master.detach() for name, master in self._masters.items()}
+        for name, master in self._masters.items():
+            state |= {f"{name}/{part}": value for part, value in self._optimizer.state[master].items()}
+        return state
 
     def step(self) -> float | None:
         """Returns the gradient's norm. If that is not finite, the update is skipped and this gives None."""
@@ -101,8 +134,11 @@ class Trainer:
         return weights
 
 
-def _has_room(parameters: int, ranks: int, device: torch.device) -> bool:
-    """Whether whole bf16 weights and fp32 gradients (6 bytes) fit beside the shards (16) and activations."""
+def _layers(model: Model) -> list[nn.Module]:
+    return [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]
+
+
+def _has_room(shape: Shape, settings: Learner, ranks: int, device: torch.device) -> bool:
     if device.type == "cpu":
         return True
-    return parameters * (6 + 16 / ranks) < 0.5 * torch.cuda.get_device_properties(device).total_memory
+    return has_room(shape, settings, ranks, torch.cuda.get_device_properties(device).total_memory)

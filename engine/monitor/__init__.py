@@ -1,1 +1,1 @@
-"""What a run shows of itself: step summaries, logs and the terminal view."""
+"""What a run shows of itself: summaries, flags, metrics, logs, the terminal view and the report."""

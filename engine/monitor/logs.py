@@ -1,7 +1,8 @@
 """structlog, set up to write every event to a file as JSON and to show the main ones."""
 
+import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import structlog
@@ -19,21 +20,25 @@ def logging_to(path: Path, terminal: Terminal) -> Iterator[None]:
             terminal.show(dict(event))
         return event
 
-    with path.open("a", encoding="utf-8") as file:
+    with path.open("ab", buffering=0) as file:
         structlog.configure(
             processors=[
                 show,
+                structlog.contextvars.merge_contextvars,
                 structlog.processors.add_log_level,
                 structlog.processors.TimeStamper("iso"),
                 structlog.processors.format_exc_info,
-                structlog.processors.JSONRenderer(),
+                structlog.processors.JSONRenderer(
+                    lambda event, **options: json.dumps(event, **options).encode()
+                ),
             ],
-            logger_factory=structlog.WriteLoggerFactory(file),
+            logger_factory=structlog.BytesLoggerFactory(file),
         )
         try:
             yield
         except BaseException:
-            structlog.get_logger().exception("run failed")
+            with suppress(OSError):  # The failure may be a full disk.
+                structlog.get_logger().exception("run failed")
             raise
         finally:
             structlog.reset_defaults()

@@ -1,39 +1,104 @@
-"""Counters of a live run, which the schedule moves and the views read."""
+"""Counters of a live run, which the runtime moves and the views read."""
 
-from dataclasses import astuple, dataclass
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import trio
 
 from engine.errors import AzrError
 
+EPISODE_STAGES = ("proposing", "validating", "solving", "grading")
+# A sampler counts as busy while even one long request is open, so any other part that is nearly full is the
+# better suspect.
+PARTS = ("learner", "sandbox", "sync", "evaluation", "sampler")
+_NEARLY_FULL = 0.9
+_WINDOW_STEPS = 3
 
-@dataclass
+
+class Busy:
+    """Counts the work inside a part, and adds up the time for which it fills the part's `capacity`."""
+
+    def __init__(self, now: Callable[[], float], capacity: int = 1) -> None:
+        self.inside, self.capacity, self._now = 0, capacity, now
+        self._filled = (0.0, 0.0, 0.0)  # seconds so far, since when, and the share filled since
+
+    def add(self, count: int) -> None:
+        self.inside += count
+        self._filled = (self.seconds(), self._now(), min(1, self.inside / self.capacity))
+
+    def seconds(self) -> float:
+        seconds, since, share = self._filled
+        return seconds + (self._now() - since) * share
+
+    def __enter__(self) -> None:
+        self.add(1)
+
+    def __exit__(self, *_: object) -> None:
+        self.add(-1)
+
+
 class Progress:
-    steps: int
-    stage: str = "starting"
-    steps_done: int = 0
-    episodes_started: int = 0
-    episodes_finished: int = 0
-    tokens: int = 0  # sampled
+    def __init__(self, steps: int, now: Callable[[], float] = time.monotonic) -> None:
+        self.steps, self._now = steps, now
+        self.stage = "starting"
+        self.steps_done = self.tokens = self.retries = 0
+        self.episodes = dict.fromkeys(EPISODE_STAGES, 0)
+        self.finished: Counter[tuple[int, str]] = Counter()  # episodes, by open step and kind
+        self.servers: dict[str, str] = {}  # URLs by name
+        self.busy = {part: Busy(now) for part in PARTS}
+        self._marks = deque([self._mark()], _WINDOW_STEPS + 1)
 
     @property
     def episodes_open(self) -> int:
-        return self.episodes_started - self.episodes_finished
+        return sum(self.episodes.values())
+
+    @contextmanager
+    def episode_in(self, stage: str) -> Iterator[None]:
+        self.episodes[stage] += 1
+        try:
+            yield
+        finally:
+            self.episodes[stage] -= 1
+
+    def count_retry(self) -> None:
+        self.retries += 1
+
+    def begin(self, step: int) -> None:
+        self.stage, self.steps_done = "training", step
+        self.finished.clear()
+        self._marks = deque([self._mark()], _WINDOW_STEPS + 1)
+
+    def end_step(self) -> dict[str, float]:
+        """Each part's busy seconds since the step before."""
+        (_, before), mark = self._marks[-1], self._mark()
+        self._marks.append(mark)
+        return {part: seconds - before[part] for part, seconds in mark[1].items()}
+
+    def shares(self) -> dict[str, float]:
+        """Each part's busy share of the last few steps and the open one."""
+        (start, before), (end, after) = self._marks[0], self._mark()
+        return {part: (after[part] - before[part]) / max(end - start, 1e-9) for part in PARTS}
+
+    def _mark(self) -> tuple[float, dict[str, float]]:
+        return self._now(), {part: busy.seconds() for part, busy in self.busy.items()}
 
     async def watch(self, patience: float) -> None:
         """The deadline of every wait that has no other: raises after `patience` seconds with no change."""
-        seen, since = astuple(self), trio.current_time()
+        seen, since = None, trio.current_time()
         while trio.current_time() - since < patience:
+            state = (self.stage, self.steps_done, self.tokens, *(busy.inside for busy in self.busy.values()))
+            if state != seen:
+                seen, since = state, trio.current_time()
             await trio.sleep(patience / 10)
-            if astuple(self) != seen:
-                seen, since = astuple(self), trio.current_time()
-        if self.stage == "starting":
-            awaited = "the sampler and the learner to start"
-        elif self.stage == "seeding" or self.episodes_open:
-            awaited = "the sampler"
-        else:
-            awaited = "the learner's next version to be served"
+        waiting = [part for part in PARTS if self.busy[part].inside]
+        awaited = f"the {' and the '.join(waiting or ['learner'])}"
         raise AzrError(
-            f"Nothing has finished for {patience:g} s, while waiting for {awaited}. "
+            f"Nothing has finished for {patience:g} s while {self.stage}, waiting for {awaited}. "
             "If it is only slow, raise stall_seconds."
         )
+
+
+def bottleneck(shares: dict[str, float]) -> str:
+    return max(PARTS, key=lambda part: min(shares[part], _NEARLY_FULL))

@@ -9,8 +9,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from engine.monitor.progress import Progress
-from engine.monitor.step_line import step_line
+from engine.monitor.lines import printable, step_line
+from engine.monitor.progress import Progress, bottleneck
 
 
 class Terminal:
@@ -33,7 +33,7 @@ class Terminal:
         name = event.pop("event")
         details = "  ".join(f"{key}={value}" for key, value in event.items())
         line = step_line(event) if name == "step" else f"{name}  {details}"
-        self._console.print(Text.assemble((self._elapsed(), "dim"), "  ", line), soft_wrap=True)
+        self._console.print(Text.assemble((self._elapsed(), "dim"), "  ", printable(line)), soft_wrap=True)
 
     def _elapsed(self) -> str:
         minutes, seconds = divmod(int(time.monotonic() - self._start), 60)
@@ -47,6 +47,7 @@ class Terminal:
             progress.stage,
             ProgressBar(progress.steps, progress.steps_done, width=16),
             f"{progress.steps_done}/{progress.steps}",
-            f"{progress.episodes_open} episodes open, {progress.tokens:,} tokens",
+            f"{progress.episodes_open} episodes open",
+            Text(f"limited by {bottleneck(progress.shares())}" * (progress.stage == "training"), "dim"),
         )
         return bar

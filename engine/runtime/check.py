@@ -6,14 +6,15 @@ from functools import partial
 from engine.concurrency import each
 from engine.selfplay.grading import grade, validate
 from engine.selfplay.judge import Judge, Rejected
-from engine.selfplay.kinds import KINDS
-from engine.selfplay.task_file import Line
+from engine.selfplay.task_file import Entry
 from sandbox import Settings, open_sandbox
 
 _WINDOW = 256  # lines judged at once
 
 
-async def check(lines: Sequence[Line], settings: Settings, emit: Callable[[dict[str, object]], None]) -> None:
+async def check(
+    lines: Sequence[Entry], settings: Settings, emit: Callable[[dict[str, object]], None]
+) -> None:
     """Emits each line's result, in order."""
     async with open_sandbox(settings) as box:
         judge_line = partial(_judge_line, Judge(box))
@@ -22,11 +23,11 @@ async def check(lines: Sequence[Line], settings: Settings, emit: Callable[[dict[
                 emit(result)
 
 
-async def _judge_line(judge: Judge, line: Line) -> dict[str, object]:
-    kind = KINDS[line.kind]
+async def _judge_line(judge: Judge, line: Entry) -> dict[str, object]:
+    kind = line.kind
     field = "outputs" if kind.many_inputs else "output"
     try:
-        task = await validate(judge, kind, line.draft())
+        task = await validate(judge, kind, line.draft)
     except Rejected as rejection:
         return {"valid": False, "reason": rejection.reason, field: None, "correct": None}
     [correct] = await grade(judge, kind, task, [line.answer])

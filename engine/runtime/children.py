@@ -1,9 +1,8 @@
-"""Child processes that cannot outlive the engine, and whose death ends the run with its cause."""
+"""Child processes that cannot outlive the engine, and whose death is raised with its cause."""
 
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
@@ -13,13 +12,18 @@ from typing import Any
 
 import trio
 
-from engine.errors import AzrError
+from engine.errors import Died
 from engine.link import Link
 
 # Leaves a watcher in the child's process group, which kills the group once the engine's end of its standard
-# input closes. The kernel closes it however the engine dies, and this reaches grandchildren too.
-_LIFELINE = 'exec 3<&0 </dev/null; (read _ <&3; kill -KILL 0) & exec "$@" 3<&-'
+# input closes. The kernel closes it however the engine dies, and this reaches grandchildren too. SIGTERM is
+# ignored, because a scheduler sends it to every process, and the learner has yet to checkpoint.
+_LIFELINE = 'trap "" TERM; exec 3<&0 </dev/null; (read _ <&3; kill -KILL 0) & exec "$@" 3<&-'
 _ERROR_LINE = re.compile(r"^\S*(?:Error|Exception): .+|^.+: error: .+", re.MULTILINE)
+
+
+def python_module(name: str) -> list[str]:
+    return [sys.executable, "-P", "-m", name]  # -P, or a folder named `engine` here would be run instead
 
 
 class Children:
@@ -28,41 +32,27 @@ class Children:
     def __init__(self, nursery: trio.Nursery, logs: Path) -> None:
         self._nursery, self._logs = nursery, logs
 
-    async def start(
-        self, name: str, command: Sequence[str], env: Mapping[str, str], fds: Sequence[int] = ()
-    ) -> None:
-        await self._nursery.start(self._supervise, name, command, env, fds)
+    async def start(self, name: str, command: Sequence[str], env: Mapping[str, str]) -> None:
+        await self._nursery.start(self._supervise, name, command, env)
 
-    async def start_linked(
-        self, name: str, module: str, env: Mapping[str, str], setup: object, incoming: Any
-    ) -> Link[Any]:
-        """Starts a module of azr's that calls `engine.link.serve`, and sends it `setup`."""
-        ours, theirs = socket.socketpair()
-        with ours, theirs:
-            # -P, or a folder named `engine` in the user's directory would be run instead.
-            command = [sys.executable, "-P", "-m", module, str(theirs.fileno())]
-            await self.start(name, command, env, [theirs.fileno()])
-            link: Link[Any] = Link(ours, incoming)
-        await link.send(setup)
+    async def link(self, setup: object, incoming: Any) -> Link[Any]:
+        """For a child that opens a `Port`, and is given the link's address as its argument."""
+        link: Link[Any] = Link(incoming)
+        await self._nursery.start(link.hold, setup)
         return link
 
     async def _supervise(
-        self,
-        name: str,
-        command: Sequence[str],
-        env: Mapping[str, str],
-        fds: Sequence[int],
-        task_status: trio.TaskStatus[None],
+        self, name: str, command: Sequence[str], env: Mapping[str, str], task_status: trio.TaskStatus[None]
     ) -> None:
         log = self._logs / f"{name}.log"
         with log.open("ab") as output:
+            start = output.tell()
             process = await trio.lowlevel.open_process(
                 ["/bin/sh", "-c", _LIFELINE, "sh", *command],
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
                 env=os.environ | env,
-                pass_fds=fds,
                 start_new_session=True,  # Ctrl-C goes to the engine alone
             )
         try:
@@ -75,13 +65,13 @@ class Children:
                 assert process.stdin is not None
                 await process.stdin.aclose()
                 await process.wait()
-        raise AzrError(f"The {name} {_cause_of_death(status, log)} Its log is {log}.")
+        raise Died(f"The {name} {_cause_of_death(status, log, start)} Its log is {log}.")
 
 
-def _cause_of_death(status: int, log: Path) -> str:
+def _cause_of_death(status: int, log: Path, start: int) -> str:
     with log.open("rb") as file:
-        file.seek(max(0, log.stat().st_size - 16384))
-        tail = file.read().decode(errors="replace")
+        file.seek(max(start, log.stat().st_size - 16384))
+        tail = re.sub(r"\[rank\d+\]: ", "", file.read().decode(errors="replace"))
     errors = _ERROR_LINE.findall(tail)
     last = errors[-1] if errors else tail.strip().rpartition("\n")[2] or f"exit status {status}"
     last = last.removeprefix("engine.errors.AzrError: ")[:500].rstrip(".")

@@ -1,6 +1,5 @@
 """Finds the starting model on disk, downloading it if need be."""
 
-import json
 import sys
 from pathlib import Path
 
@@ -8,6 +7,7 @@ import huggingface_hub
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from engine.errors import AzrError
+from engine.shape import Shape
 
 _FILES = ["*.json", "*.jinja", "model*.safetensors", "merges.txt", "tokenizer.model"]
 
@@ -29,10 +29,9 @@ def fetch(model: str) -> Path:
     return folder.resolve()
 
 
-def check_context(folder: Path, longest: int) -> None:
-    context = json.loads((folder / "config.json").read_bytes()).get("max_position_embeddings", longest)
-    if longest > context:
+def check_context(shape: Shape, longest: int) -> None:
+    if longest > shape.context:
         raise AzrError(
             f"selfplay.max_prompt_tokens and selfplay.max_response_tokens add up to {longest}, but the "
-            f"model's context is {context} tokens. Lower them."
+            f"model's context is {shape.context} tokens. Lower them."
         )

@@ -1,34 +1,31 @@
 """Shares the node's GPUs, or else its cores, between the samplers and the learner."""
 
-import os
+from collections.abc import Sequence
 from dataclasses import dataclass
-
-import pynvml
 
 from engine.config import Config
 from engine.errors import AzrError
 
 # Keeps freed tensors' memory, which glibc would hand back and then fault in again page by page.
 _MALLOC = "glibc.malloc.mmap_threshold=33554432:glibc.malloc.trim_threshold=1073741824:glibc.malloc.hugetlb=1"
+_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
 @dataclass
 class Seat:
-    """Where one process runs. `gpu` is empty on the CPU."""
+    """Where one process runs. `gpus` is empty on the CPU."""
 
-    gpu: str
+    gpus: Sequence[str]
     threads: int
     shared: bool = False  # whether a sampler's GPU also holds a learner rank
 
-    def env(self) -> dict[str, str]:
-        return {
-            "CUDA_VISIBLE_DEVICES": self.gpu,
+    def env(self, loopback: bool = True) -> dict[str, str]:
+        """With `loopback`, collectives stay off the node's other interfaces."""
+        return (_LOOPBACK if loopback else {}) | {
+            "CUDA_VISIBLE_DEVICES": ",".join(self.gpus),
             "OMP_NUM_THREADS": str(self.threads),
             "MKL_NUM_THREADS": str(self.threads),
             "TOKENIZERS_PARALLELISM": "false",
-            # Collectives would otherwise listen on the node's public interface.
-            "GLOO_SOCKET_IFNAME": "lo",
-            "NCCL_SOCKET_IFNAME": "lo",
             "GLIBC_TUNABLES": _MALLOC,
             # oneDNN keeps a kernel for each shape, and packed shapes rarely come twice.
             "LRU_CACHE_CAPACITY": "128",
@@ -36,26 +33,34 @@ class Seat:
         }
 
 
-def visible_gpus() -> list[str]:
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError:
-        return []
-    present = ",".join(map(str, range(pynvml.nvmlDeviceGetCount())))
-    named = os.environ.get("CUDA_VISIBLE_DEVICES", present).split(",")
-    return [gpu.strip() for gpu in named if gpu.strip() not in ("", "-1")]
+@dataclass
+class Placement:
+    """A seat for each sampler that azr starts, and one that this node's learner ranks have in common."""
+
+    samplers: list[Seat]
+    learner: Seat
 
 
-def place(config: Config, gpus: list[str], cores: int) -> tuple[list[Seat], list[Seat]]:
-    """Seats for the samplers and for the learner's ranks. The ranks take the last GPUs."""
-    ranks = config.learner.ranks
-    sampler_threads = config.sampler.threads or max(1, cores // 2)
-    learner_threads = config.learner.threads or max(1, cores // 2 // ranks)
-    if not gpus or config.device == "cpu":
-        return [Seat("", sampler_threads)], [Seat("", learner_threads)] * ranks
-    if ranks > len(gpus):
+def place(config: Config, ranks: int, gpus: Sequence[str], cores: int) -> Placement:
+    """The learner's ranks take the last GPUs, and the samplers the rest. With none left, they share."""
+    sampler, width = config.sampler, config.sampler.tensor_parallel
+    if ranks > len(gpus) > 0 and not config.learner.launcher:
         raise AzrError(f"learner.ranks is {ranks}, but only {len(gpus)} GPUs are visible. Lower it.")
-    spare = gpus[:-ranks]
-    samplers = [Seat(gpu, max(1, sampler_threads // len(spare))) for gpu in spare]
-    learners = [Seat(gpu, learner_threads) for gpu in gpus[-ranks:]]
-    return samplers or [Seat(gpus[0], sampler_threads, shared=True)], learners
+    spare = gpus[: max(0, len(gpus) - ranks)]
+    most = (
+        (len(spare or gpus) // width if spare or len(gpus) < width else 1) if gpus else sampler.servers or 1
+    )
+    count = 0 if sampler.urls else 1 if sampler.backend == "builtin" else sampler.servers or max(1, most)
+    if count > most:
+        raise AzrError(
+            f"{count} SGLang servers of {width} GPUs each do not fit beside {ranks} learner ranks on "
+            f"{len(gpus)} GPUs. Lower sampler.servers, sampler.tensor_parallel or learner.ranks."
+        )
+    threads = sampler.threads or max(1, (cores // 2 if ranks else cores) // max(1, count))
+    samplers = [
+        Seat((spare or gpus)[index * width : (index + 1) * width], threads, shared=bool(gpus) and not spare)
+        for index in range(count)
+    ]
+    return Placement(
+        samplers, Seat(gpus[len(spare) :], config.learner.threads or max(1, cores // 2 // max(1, ranks)))
+    )

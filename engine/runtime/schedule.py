@@ -9,127 +9,151 @@ later, and it trains version s. Nothing deadlocks because step s waits only on s
 """
 
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncIterable, Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from random import Random
+from statistics import fmean
 from typing import Protocol
 
+import structlog
 import trio
 
-from engine.concurrency import Level, each
+from engine.concurrency import Level, each, until
 from engine.config import Config
 from engine.errors import AzrError
-from engine.messages import Batch, Update, Weights
+from engine.messages import Batch, Published, Update
 from engine.monitor.progress import Progress
 from engine.sampling import Sampler
-from engine.selfplay.batches import Outcome, Round, Scored, score_proposer, score_solver
-from engine.selfplay.buffer import Buffer, Pools
+from engine.selfplay.batches import Outcome, Round, Scored, Scorer
+from engine.selfplay.buffer import Buffers, Pools, rng_for
 from engine.selfplay.episode import Episode, Game
-from engine.selfplay.kinds import KINDS
-from engine.selfplay.seeding import rng_for
-from engine.selfplay.task import Kind, Task
+from engine.selfplay.task import Kind
 
 
 class Learner(Protocol):
-    async def send(self, batch: Batch) -> None: ...
+    @property
+    def versions(self) -> AsyncIterable[Published]:
+        """Each version that a step leads to. They end once the learner has stopped."""
 
-    async def receive(self) -> tuple[Weights, Update]:
-        """The next version, with the step that led to it."""
+    async def send(self, batch: Batch) -> None: ...
 
 
 @dataclass
 class _OpenStep:
     rounds: dict[str, Round] = field(default_factory=dict)
-    batches: list[Scored] = field(default_factory=list)  # in the order that they filled
+    batches: list[Scored] = field(default_factory=list)  # those to train on, in the order that they filled
     filled: Level = field(default_factory=Level)
-
-    def fill(self, batch: Scored) -> None:
-        self.batches.append(batch)
-        self.filled.rise(len(self.batches))
+    closed: Level = field(default_factory=Level)  # how many rounds
 
 
+@dataclass
 class Schedule:
-    """Runs every step, given seeded buffers and samplers that serve version 0."""
+    """Runs the steps from `first` on, given the buffers before it and samplers that serve its version.
 
-    def __init__(
-        self,
-        config: Config,
-        game: Game,
-        buffers: Mapping[str, Buffer],
-        sampler: Sampler,
-        learner: Learner,
-        record: Callable[[Outcome], Awaitable[None]],
-        progress: Progress,
-    ) -> None:
-        self._config, self._game, self._buffers = config, game, buffers
-        self._sampler, self._learner, self._record, self._progress = sampler, learner, record, progress
-        self._served = Level()
-        self._committed = {name: Level() for name in config.selfplay.kinds}  # how many steps
+    Once `stop` is set, episodes are cancelled, and what the learner has already finished is only recorded.
+    """
+
+    config: Config
+    kinds: Mapping[str, Kind]
+    game: Game
+    buffers: Buffers
+    sampler: Sampler
+    learner: Learner
+    record: Callable[[Outcome], Awaitable[None]]
+    progress: Progress
+    first: int = 0
+    stop: trio.Event = field(default_factory=trio.Event)
+
+    def __post_init__(self) -> None:
+        self._scorer = Scorer(self.config)
+        self._served = Level(self.first)
+        self._committed = {name: Level(self.first) for name in self.kinds}  # how many steps
         self._open: dict[int, _OpenStep] = defaultdict(_OpenStep)
-        # What each step to come will draw from.
-        self._pools: dict[int, dict[str, tuple[Task, ...]]] = defaultdict(dict)
 
     async def run(self) -> None:
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._admit, nursery)
-            nursery.start_soon(self._feed)
-            nursery.start_soon(self._publish)
+        async with trio.open_nursery() as publishing:
+            publishing.start_soon(self._publish)
+            async with until(self.stop), trio.open_nursery() as nursery:
+                nursery.start_soon(self._admit, nursery)
+                nursery.start_soon(self._feed)
 
     async def _admit(self, nursery: trio.Nursery) -> None:
-        seeds = {name: tuple(buffer.tasks) for name, buffer in self._buffers.items()}
-        for step in range(self._config.steps):
-            await self._served.reach(step - self._config.max_lag)
-            pools = seeds | self._pools.pop(step, {})
-            for name in self._config.selfplay.kinds:
-                nursery.start_soon(self._round, KINDS[name], pools, step)
+        for step in range(self.first, self.config.steps):
+            await self._served.reach(step - self.config.max_lag)
+            pools = self.buffers.take_pools(step)
+            for kind in self.kinds.values():
+                nursery.start_soon(self._round, kind, pools, step)
 
     async def _round(self, kind: Kind, pools: Pools, step: int) -> None:
-        config, buffer, state = self._config, self._buffers[kind.name], self._open[step]
-        rngs = [rng_for(config.seed, step, kind.name, index) for index in range(config.selfplay.batch_size)]
-        episodes = await each(partial(self._episode, kind, pools, step), rngs)
-        solver = score_solver(kind.name, episodes, config)
-        state.fill(solver)
+        play, state = self.config.selfplay, self._open[step]
+        episodes = await each(partial(self._episode, kind, pools, step), range(play.batch_size))
+        solver = await self._fill(state, partial(self._scorer.solver, kind, episodes))
 
         # Whether a task is new depends on all that precede it, so commits go in (step, episode) order.
         await self._committed[kind.name].reach(step)
-        tasks = [episode.proposal.task for episode in episodes]
-        new = [task is not None and buffer.add(task, rng) for task, rng in zip(tasks, rngs, strict=True)]
-        self._pools[step + config.max_lag + 1][kind.name] = tuple(buffer.tasks)
+        new = self.buffers.commit(step, kind.name, [episode.task for episode in episodes])
+        size = self.buffers.size(kind.name)
         self._committed[kind.name].rise(step + 1)
 
-        proposer = score_proposer(kind.name, episodes, new, config)
-        state.rounds[kind.name] = Round(episodes, new, proposer, solver, len(buffer.tasks))
-        state.fill(proposer)
+        score = partial(self._scorer.proposer, kind, episodes, new, pools[kind.name])
+        proposer = await self._fill(state, score) if play.propose else None
+        state.rounds[kind.name] = Round(episodes, new, proposer, solver, size)
+        state.closed.rise(len(state.rounds))
 
-    async def _episode(self, kind: Kind, pools: Pools, step: int, rng: Random) -> Episode:
-        self._progress.episodes_started += 1
-        episode = await self._game.play(kind, pools, step, rng)
-        self._progress.episodes_finished += 1
+    async def _episode(self, kind: Kind, pools: Pools, step: int, index: int) -> Episode:
+        with structlog.contextvars.bound_contextvars(step=step, kind=kind.name, episode=index):
+            episode = await self.game.play(
+                kind, pools, step, rng_for(self.config.seed, step, kind.name, index)
+            )
+        self.progress.finished[step, kind.name] += 1
         return episode
 
+    async def _fill(self, state: _OpenStep, score: Callable[[], Scored]) -> Scored:
+        batch = await trio.to_thread.run_sync(score) if self._scorer.costly else score()
+        if batch.role in self.config.selfplay.trained_roles:
+            state.batches.append(batch)
+            state.filled.rise(len(state.batches))
+        return batch
+
     async def _feed(self) -> None:
-        count = 2 * len(self._config.selfplay.kinds)
-        for step in range(self._config.steps):
+        play = self.config.selfplay
+        count = len(self.kinds) * len(play.trained_roles)
+        for step in range(self.first, self.config.steps):
             state = self._open[step]
             for number in range(1, count + 1):
                 await state.filled.reach(number)
+                if number == count or play.baseline == "global":
+                    await state.closed.reach(len(self.kinds))
                 scored = state.batches[number - 1]
-                if not 0 <= (lag := scored.lag(step)) <= self._config.max_lag:
+                if not 0 <= (lag := scored.lag(step)) <= self.config.max_lag:
                     raise AzrError(
                         f"A sampler served version {step - lag} to step {step}, which max_lag rules out. "
                         "Is another program changing its weights?"
                     )
-                await self._learner.send(scored.for_learner(self._config, last=number == count))
+                peers = [batch for batch in state.batches if batch is not scored]
+                await self.learner.send(scored.for_learner(play, peers, last=number == count))
 
     async def _publish(self) -> None:
         previous = trio.current_time()
-        for step in range(self._config.steps):
-            weights, update = await self._learner.receive()
-            start = trio.current_time()
-            await self._sampler.load(weights)
-            self._served.rise(weights.version)
+        async for published in self.learner.versions:
+            weights, step, start = published.weights, published.weights.version - 1, trio.current_time()
+            self._check_agreement(step, published.update)
+            async with until(self.stop):
+                with self.progress.busy["sync"]:
+                    await self.sampler.load(weights)
+                self._served.rise(weights.version)
             now, rounds = trio.current_time(), self._open.pop(step).rounds
-            rounds = {name: rounds[name] for name in self._config.selfplay.kinds}
-            await self._record(Outcome(step, rounds, update, weights, now - previous, now - start))
+            rounds = {name: rounds[name] for name in self.kinds}
+            for name in self.kinds:
+                del self.progress.finished[step, name]
+            await self.record(Outcome(step, rounds, published.update, weights, now - previous, now - start))
             previous = now
+
+    def _check_agreement(self, step: int, update: Update) -> None:
+        mismatch = fmean([fit.mismatch for fit in update.fits.values()] or [0])
+        if mismatch > self.config.learner.max_mismatch:
+            raise AzrError(
+                f"At step {step} the learner's logprobs differ from the sampler's by {mismatch:.2f} a token, "
+                "which is over learner.max_mismatch. Either the sampler computes another model, or "
+                "learner.learning_rate is too high for this max_lag."
+            )

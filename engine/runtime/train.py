@@ -1,122 +1,201 @@
 """Wires a run together, from a config to a trained model."""
 
-import resource
+import shutil
 import signal
-from collections.abc import Sequence
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager
+from functools import partial
 from pathlib import Path
 
 import structlog
 import trio
 
+from engine.concurrency import Level, background, each, until
 from engine.config import Config
-from engine.config_file import suggest
-from engine.errors import AzrError, Interrupted
-from engine.messages import Completion, Request
+from engine.errors import Died, first
+from engine.evaluation.answers import Answerer
+from engine.messages import Completion, LearnerSetup, Request, Weights
+from engine.monitor.endpoint import serve_metrics
 from engine.monitor.logs import logging_to
+from engine.monitor.metrics import Metrics
 from engine.monitor.progress import Progress
-from engine.monitor.summary import summarize
 from engine.monitor.terminal import Terminal
-from engine.runtime.children import Children
-from engine.runtime.launch import open_sampler, start_learner
-from engine.runtime.model_folder import check_context, fetch
-from engine.runtime.placement import Seat, place, visible_gpus
+from engine.monitor.trackers import open_trackers
+from engine.runtime.preflight import Preflight
+from engine.runtime.ranks import Ranks, open_learner
+from engine.runtime.recorder import Recorder
+from engine.runtime.restarts import Restarts
+from engine.runtime.samplers import Samplers
 from engine.runtime.schedule import Schedule
+from engine.runtime.snapshots import open_snapshots
+from engine.runtime.stopping import Stopping
+from engine.sampling import Sampler
 from engine.selfplay.batches import Outcome
+from engine.selfplay.buffer import Buffers
 from engine.selfplay.episode import Game
 from engine.selfplay.judge import Judge
-from engine.selfplay.kinds import KINDS
 from engine.selfplay.seeding import seed_buffers
-from engine.selfplay.task_file import Line, read_tasks
-from engine.store.run_dir import RunDir
-from engine.tokenizer import Tokenizer
-from sandbox import PURE_MODULES, open_sandbox, usable_cores
+from engine.store.run_dir import open_run
+from sandbox import PURE_MODULES, open_sandbox
 
 log = structlog.get_logger()
 
 
 class Run:
-    """Checks all that it can on being made, so that a mistake leaves no run directory behind."""
+    """Starts a run, or resumes it. A learner that dies takes the same path as a resume."""
 
     def __init__(self, config: Config, path: Path) -> None:
-        for name in config.selfplay.kinds:
-            if name not in KINDS:
-                raise AzrError(f"Bad value {name!r} in selfplay.kinds.{suggest(name, list(KINDS))}")
-            sources = KINDS[name].builds_on
-            if sources and not config.selfplay.seed_file and set(sources).isdisjoint(config.selfplay.kinds):
-                raise AzrError(
-                    f"{name} takes its programs from {' or '.join(sources)}. "
-                    "Add one of them to selfplay.kinds, or set selfplay.seed_file."
-                )
-        seed_file = config.selfplay.seed_file
-        self._seeds: Sequence[Line] = list(read_tasks(Path(seed_file).expanduser())) if seed_file else ()
-        self._config, self._path = config, path
-        self._seats: tuple[list[Seat], list[Seat]] = place(config, visible_gpus(), usable_cores())
-        self._model = fetch(config.model)
-        check_context(self._model, config.selfplay.longest)
-        self._tokenizer = Tokenizer(self._model, config.selfplay.chat)
-        self._progress = Progress(config.steps)
+        self.given = given = Preflight(config)
+        self.config, self._path = given.config, path
+        self.progress = Progress(config.steps)
+        self.progress.busy["sandbox"].capacity = config.sandbox.slots
+        self._restarts = Restarts(config.max_restarts)
+        self._stopping = Stopping(self.progress, path)
+        self._metrics = Metrics(
+            config,
+            list(given.kinds),
+            given.screen.categories,
+            self.progress,
+            self._restarts.total,
+            given.gpus,
+        )
+        self._served: Weights | None = None
 
     def train(self) -> None:
-        # Each open request to a server holds a descriptor, and there may be thousands.
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-        with (
-            RunDir(self._path, self._config, self._model) as directory,
-            Terminal(self._progress) as terminal,
-            logging_to(directory.logs / "engine.jsonl", terminal),
-        ):
-            log.info(
-                "run started", directory=str(self._path), model=self._config.model, chat=self._tokenizer.chat
+        with ExitStack() as stack:
+            self.directory = directory = stack.enter_context(open_run(self._path, self.config))
+            if directory.version >= self.config.steps:
+                directory.checkpoints.tidy()
+                print(f"{self._path} has finished {directory.version} steps. To go on, raise steps.")
+                return
+            url = stack.enter_context(
+                serve_metrics(self.config.metrics, self._metrics, self.progress.servers)
             )
-            trio.run(self._supervise, directory)
+            directory.prepare(self.given.model, self.given.disk_bytes)
+            self._snapshots = stack.enter_context(open_snapshots(directory.scratch, self.given.in_memory))
+            track = stack.enter_context(open_trackers(self.config, directory.path, directory.version))
+            self._recorder = Recorder(
+                self.given, directory, self.progress, self._metrics, track, self._stopping.request
+            )
+            terminal = stack.enter_context(Terminal(self.progress))
+            stack.enter_context(logging_to(directory.logs / "engine.jsonl", terminal))
+            log.info("run started", directory=str(self._path), model=self.config.model, metrics=url)
+            log.debug("settled", chat=self.given.tokenizer.chat, placement=repr(self.given.placement))
+            if directory.changes:
+                log.info("settings changed", **directory.changes)
+            trio.run(self._supervise)
             log.info("run finished", model=str(self._path / "model"))
 
-    async def _supervise(self, directory: RunDir) -> None:
-        with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+    def open_sampler(self) -> AbstractAsyncContextManager[Sampler]:
+        given, folders = self.given, (self.directory.logs, self._snapshots)
+        return Samplers(
+            self.config, given.model, given.placement, *folders, self.progress, self._restarts
+        ).open()
 
-            async def watch_signals() -> None:
-                number = await anext(signals)
-                raise Interrupted(
-                    number, f"after {self._progress.steps_done} steps. The run is in {self._path}"
-                )
+    def open_learner(self) -> AbstractAsyncContextManager[Ranks]:
+        checkpoints, version = self.directory.checkpoints, self.directory.version
+        resume = str(checkpoints.path(version)) if version else None
+        folders = str(self.given.model), str(self._snapshots), str(checkpoints.folder)
+        setup = LearnerSetup(self.config, *folders, version, resume)
+        return open_learner(
+            setup, self.given.placement.learner, self.directory.logs, self.progress.busy["learner"]
+        )
 
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(watch_signals)
-                nursery.start_soon(self._progress.watch, self._config.stall_seconds)
-                await self._play(directory, Children(nursery, directory.logs))
-                nursery.cancel_scope.cancel()
-
-    async def _play(self, directory: RunDir, children: Children) -> None:
-        config, progress = self._config, self._progress
-        sampler_seats, learner_seats = self._seats
-
+    @asynccontextmanager
+    async def _open_game(self) -> AsyncIterator[tuple[Game, Sampler]]:
         async def sample(request: Request) -> list[Completion]:
-            completions = await sampler.sample(request)
-            progress.tokens += sum(len(completion.tokens) for completion in completions)
+            with self.progress.busy["sampler"]:
+                completions = await sampler.sample(request)
+            self.progress.tokens += sum(len(completion.tokens) for completion in completions)
             return completions
 
-        async def record(outcome: Outcome) -> None:
-            summary = summarize(outcome)
-            await trio.to_thread.run_sync(directory.record, outcome, summary)
-            progress.steps_done += 1
-            log.info("step", **summary)
-
-        learner = await start_learner(children, config, self._model, directory.scratch, learner_seats)
-        async with (
-            open_sandbox(config.sandbox) as box,
-            open_sampler(children, config, self._model, directory.scratch, sampler_seats) as sampler,
-        ):
+        config = self.config
+        async with open_sandbox(config.sandbox) as box, self.open_sampler() as sampler:
             log.info("sandbox ready", layers=" ".join(box.layers))
-            # A server may hold any weights, so even version 0 comes from the learner.
-            weights, _ = await learner.receive()
-            await sampler.load(weights)
-            await trio.to_thread.run_sync(directory.keep, weights)
+            judge, modules = (
+                Judge(box, self._metrics.sandbox_job),
+                (*PURE_MODULES, *config.sandbox.extra_modules),
+            )
+            game = Game(
+                config.selfplay, judge, self.given.tokenizer, sample, modules, self.progress.episode_in
+            )
+            await each(game.check_limits, self.given.kinds.values())
+            yield game, sampler
 
-            progress.stage = "seeding"
-            modules = (*PURE_MODULES, *config.sandbox.extra_modules)
-            game = Game(config.selfplay, Judge(box), self._tokenizer, sample, modules)
-            buffers = await seed_buffers(game, config.seed, self._seeds)
-            await trio.to_thread.run_sync(directory.record_seeds, buffers)
+    async def _supervise(self) -> None:
+        with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+            watches = (
+                partial(self._stopping.watch, signals),
+                partial(self.progress.watch, self.config.stall_seconds),
+            )
+            async with background(*watches), self._open_game() as (game, sampler):
+                while self.directory.version < self.config.steps:
+                    try:
+                        await self._attempt(game, sampler)
+                    except* Died as deaths:
+                        if self._served is None or self._stopping.event.is_set():
+                            raise
+                        self._restarts.spend("learner", first(deaths))
+                    self._stopping.check(f"with a checkpoint after {self.directory.version} steps")
 
-            progress.stage = "training"
-            await Schedule(config, game, buffers, sampler, learner, record, progress).run()
+    async def _attempt(self, game: Game, sampler: Sampler) -> None:
+        """From the last checkpoint, until the last step or a stop."""
+        config, stop = self.config, self._stopping.event
+        self.progress.stage = "starting"
+        buffers = await trio.to_thread.run_sync(self.directory.roll_back, self.given.kinds)
+        version = self.progress.steps_done = self.directory.version
+        answerer = Answerer(config, self.given.tokenizer, self.given.shape.context, game.sample)
+        recorded = Level(version)
+
+        async def record(outcome: Outcome) -> None:
+            if not stop.is_set():
+                await self._now_serving(outcome.weights)
+            await self._recorder.step(outcome)
+            async with until(stop):
+                await self._recorder.evaluate(outcome.weights.version, answerer)
+            recorded.rise(outcome.weights.version)
+
+        async def pass_on_stop() -> None:
+            await stop.wait()
+            await learner.stop()
+
+        async with self.open_learner() as learner, background(pass_on_stop):
+            # A server may hold any weights, so even the first version comes from the learner.
+            weights = (await learner.versions.receive()).weights
+            with self.progress.busy["sync"]:
+                await sampler.load(weights)
+            await self._now_serving(weights, sweep=True)
+            if version:
+                log.info("resumed", step=version)
+            buffers = buffers or await self._seed(game)
+            if not version and not self.directory.has_evaluation():
+                await self._recorder.evaluate(0, answerer)
+            self.progress.begin(version)
+            parts = game, buffers, sampler, learner, record, self.progress
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._commit_checkpoints, learner, recorded)
+                await Schedule(config, self.given.kinds, *parts, version, stop).run()
+
+    async def _seed(self, game: Game) -> Buffers:
+        self.progress.stage = "seeding"
+        seeded = await seed_buffers(game, self.given.kinds, self.config.seed, self.given.seeds)
+        await self._recorder.seeds(seeded)
+        return Buffers(self.config, seeded.pools)
+
+    async def _now_serving(self, weights: Weights, sweep: bool = False) -> None:
+        """Only the version in service is kept. `sweep` also drops what a dead learner had published ahead."""
+        stale = [Path(self._served.folder)] if self._served else []
+        if sweep:
+            stale = [path for path in self._snapshots.glob("version-*") if path != Path(weights.folder)]
+        self._served = weights
+        for path in stale:
+            await trio.to_thread.run_sync(shutil.rmtree, path)
+
+    async def _commit_checkpoints(self, learner: Ranks, recorded: Level) -> None:
+        async for saved in learner.saves:
+            await recorded.reach(saved.version)  # Its buffers are rebuilt from the database.
+            await trio.to_thread.run_sync(
+                self.directory.checkpoints.commit, saved, self.config.checkpoint.keep
+            )
+            self._restarts.renew()
+            log.debug("checkpoint written", step=saved.version)

@@ -5,6 +5,7 @@ batch, not running ones. A buffer holds each task once.
 """
 
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from random import Random
 from typing import Any
 
@@ -14,9 +15,11 @@ from msgspec.structs import replace
 from engine.config import SelfPlay
 from engine.errors import AzrError
 from engine.messages import Completion, Request
+from engine.selfplay.brief import Brief, draw_brief
 from engine.selfplay.buffer import Pools
 from engine.selfplay.grading import grade, validate
 from engine.selfplay.judge import Judge, Reason, Rejected
+from engine.selfplay.programs import strip
 from engine.selfplay.prompts import Form
 from engine.selfplay.task import Kind, Task
 from engine.tokenizer import Tokenizer
@@ -33,17 +36,23 @@ class Proposal(Struct):
     """Has either a valid `task`, or the `reason` why not."""
 
     rollout: Rollout
+    references: list[Task]
     task: Task | None = None
     reason: Reason | None = None
 
 
 class Episode(Struct):
-    proposal: Proposal
+    proposal: Proposal | None  # None only with proposing off
     attempted: Task  # the proposed task if it is valid, else one from the buffer
     solutions: list[Rollout]  # by index, never by finishing order
 
+    @property
+    def task(self) -> Task | None:
+        """The valid task that this episode proposed."""
+        return self.proposal.task if self.proposal else None
+
     def success_rate(self) -> float | None:
-        if self.proposal.task is None:
+        if self.task is None:
             return None
         return sum(bool(probe.correct) for probe in self.solutions) / len(self.solutions)
 
@@ -56,31 +65,32 @@ class Game(Struct):
     tokenizer: Tokenizer
     sample: Callable[[Request], Awaitable[list[Completion]]]
     modules: Sequence[str]  # what programs may import
+    stage: Callable[[str], AbstractContextManager[object]] = nullcontext  # counts episodes, for the monitor
 
     async def play(self, kind: Kind, pools: Pools, step: int, rng: Random) -> Episode:
-        proposal = await self.propose(kind, pools, step, rng)
-        if proposal.task is not None:
+        proposal = await self.propose(kind, pools, step, rng) if self.settings.propose else None
+        if proposal and proposal.task:
             task, attempts = proposal.task, self.settings.probes
         else:
             task, attempts = rng.choice(pools[kind.name] or [kind.identity]), self.settings.solver_samples
         return Episode(proposal, task, await self.solve(kind, task, attempts, step, rng))
 
     async def propose(self, kind: Kind, pools: Pools, step: int, rng: Random) -> Proposal:
-        form = kind.propose[self.settings.style]
-        references, prompt = await self._draw_references(kind, pools, rng)
-        [rollout] = await self._roll_out(form, prompt, 1, step, rng)
-        draft = form.read(rollout.text, self.settings)
-        if draft is None:
-            return Proposal(rollout, reason=Reason.FORMAT)
-        if kind.builds_on:
-            draft = replace(draft, program=references[0].program)
+        form, brief = kind.propose[self.settings.style], draw_brief(kind, pools, self.settings, rng)
+        with self.stage("proposing"):
+            while not self._fits(prompt := await self._prompt(form, brief=brief)):
+                brief.shorten()
+            [rollout] = await self._roll_out(form, prompt, 1, step, rng)
         try:
-            return Proposal(rollout, await self.admit(kind, draft))
+            draft = brief.complete(form.read(rollout.text, self.settings))
+            with self.stage("validating"):
+                return Proposal(rollout, brief.references, await self.admit(kind, draft))
         except Rejected as rejection:
-            return Proposal(rollout, reason=rejection.reason)
+            return Proposal(rollout, brief.references, reason=rejection.reason)
 
     async def admit(self, kind: Kind, draft: Task) -> Task:
         """The valid task that a draft makes. Raises `Rejected` if it fails a gate or cannot be shown."""
+        draft = replace(draft, program=strip(draft.program, self.settings.strip))
         task = await validate(self.judge, kind, draft)
         if not self._fits(await self._prompt(kind.solve[self.settings.style], task=task)):
             raise Rejected(Reason.TOO_LONG)
@@ -88,40 +98,31 @@ class Game(Struct):
 
     async def solve(self, kind: Kind, task: Task, attempts: int, step: int, rng: Random) -> list[Rollout]:
         form = kind.solve[self.settings.style]
-        rollouts = await self._roll_out(form, await self._prompt(form, task=task), attempts, step, rng)
+        with self.stage("solving"):
+            rollouts = await self._roll_out(form, await self._prompt(form, task=task), attempts, step, rng)
         answers = [form.read(rollout.text, self.settings) for rollout in rollouts]
-        verdicts = await grade(self.judge, kind, task, answers)
+        with self.stage("grading"):
+            verdicts = await grade(self.judge, kind, task, answers)
         return [replace(rollout, correct=right) for rollout, right in zip(rollouts, verdicts, strict=True)]
 
     async def check_limits(self, kind: Kind) -> None:
         """Makes sure that the identity task fits, since every other fallback ends there."""
-        for forms in (kind.propose, kind.solve):
-            prompt = await self._prompt(
-                forms[self.settings.style], task=kind.identity, references=[kind.identity]
-            )
+        for prompt in (
+            await self._prompt(kind.propose[self.settings.style], brief=Brief(kind, [kind.identity])),
+            await self._prompt(kind.solve[self.settings.style], task=kind.identity),
+        ):
             if not self._fits(prompt):
                 raise AzrError(
                     f"The shortest {kind.name} prompts take {len(prompt)} tokens. "
                     "Raise selfplay.max_prompt_tokens well above that."
                 )
 
-    async def _draw_references(self, kind: Kind, pools: Pools, rng: Random) -> tuple[list[Task], list[int]]:
-        """A uniform draw, less its longest tasks where the prompt would not fit."""
-        form = kind.propose[self.settings.style]
-        if kind.builds_on:
-            sources = [pools[name] for name in kind.builds_on if pools[name]] or [[kind.identity]]
-            [source] = rng.choices(sources, weights=[len(source) for source in sources])
-            references = [rng.choice(source)]
-        else:
-            references = rng.sample(pools[kind.name], min(self.settings.references, len(pools[kind.name])))
-        while not self._fits(prompt := await self._prompt(form, references=references)):
-            references.remove(max(references, key=lambda task: len(repr(task))))
-            references = references or [kind.identity]
-        return references, prompt
-
-    async def _prompt(self, form: Form[Any], **values: object) -> list[int]:
+    async def _prompt(
+        self, form: Form[Any], task: Task | None = None, brief: Brief | None = None
+    ) -> list[int]:
+        shown = {"references": brief.references, "helpers": brief.helpers} if brief else {"task": task}
         return await self.tokenizer.encode(
-            *form.render(settings=self.settings, modules=self.modules, **values)
+            *form.render(settings=self.settings, modules=self.modules, **shown)
         )
 
     def _fits(self, prompt: list[int]) -> bool:

@@ -14,7 +14,7 @@ async def validate(judge: Judge, kind: Kind, proposal: Task) -> Task:
     count = len(proposal.inputs)
     if not (count >= 2 if kind.many_inputs else count == 1) or not kind.accepts(judge, proposal):
         raise Rejected(Reason.INPUT)
-    return replace(proposal, outputs=await judge.outputs(proposal.program, proposal.inputs))
+    return replace(proposal, outputs=await kind.run(judge, proposal))
 
 
 async def grade(judge: Judge, kind: Kind, task: Task, answers: Sequence[str | None]) -> list[bool | None]:

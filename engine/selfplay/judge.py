@@ -5,7 +5,8 @@ an expected output never enters the sandbox and no program has a say in its verd
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from enum import StrEnum
 
 import sandbox
@@ -23,6 +24,7 @@ class Reason(StrEnum):
 
     FORMAT = "format"  # The proposal could not be read.
     TOO_LONG = "too_long"  # Its solver prompt does not fit.
+    NOT_COMPOSITE = "not_composite"  # It leaves out, or redefines, a helper that it had to call.
     SYNTAX = "syntax"
     NO_FUNCTION = "no_function"
     INPUT = "input"  # Not one argument list, fails to evaluate, or is not data where it must be.
@@ -48,12 +50,27 @@ class Rejected(Exception):
 class Judge:
     """Takes any text. The only exception besides Rejected is SandboxError, for a fault of ours."""
 
-    def __init__(self, box: sandbox.Sandbox) -> None:
-        self._box = box
+    def __init__(
+        self, box: sandbox.Sandbox, meter: Callable[[], AbstractContextManager[object]] = nullcontext
+    ) -> None:
+        self._box, self._meter = box, meter
 
     async def outputs(self, program: str, inputs: Sequence[str]) -> tuple[str, ...]:
         """The printed output for each input. Raises Rejected at the first gate that an input fails."""
         return tuple([await self._output(program, arguments) for arguments in inputs])
+
+    async def exception(self, program: str, arguments: str) -> str | None:
+        """The name of what the call raises, or None if it returns. Any other ending is `Rejected`."""
+        limit = OWN_RUN_SHARE * self._box.settings.cpu_seconds
+        names = set()
+        for interpreter in range(_runs(program + arguments)):
+            result = await self._run(program, arguments, cpu_seconds=limit, interpreter=interpreter)
+            if result.status not in (Status.OK, Status.ERROR):
+                raise Rejected(Reason[result.status.name])
+            names.add(result.text.partition(":")[0] if result.status is Status.ERROR else None)
+        if len(names) > 1:
+            raise Rejected(Reason.NONDETERMINISTIC)
+        return names.pop()
 
     def is_data(self, program: str, arguments: str) -> bool:
         """Whether an argument list is only data, which may build the program's own classes."""
@@ -72,24 +89,34 @@ class Judge:
     async def reproduces(self, program: str, inputs: Sequence[str], outputs: Sequence[str]) -> bool:
         """Whether `program` gives each printed output on its input. Stops at the first that it does not."""
         for arguments, output in zip(inputs, outputs, strict=True):
-            result = await self._box.run(program, arguments)
+            result = await self._run(program, arguments)
             if result.status is not Status.OK or not _equals(result.value, output):
                 return False
         return True
 
     async def _output(self, program: str, arguments: str) -> str:
         limit = OWN_RUN_SHARE * self._box.settings.cpu_seconds
-        first = await self._box.run(program, arguments, cpu_seconds=limit)
+        first = await self._run(program, arguments, cpu_seconds=limit)
         if first.status is not Status.OK:
             raise Rejected(Reason[first.status.name])
         if first.value is None:
             raise Rejected(Reason.NO_OUTPUT)
-        for interpreter in range(1, RUNS_WITH_SETS if MAY_HOLD_SET.search(program + arguments) else RUNS):
+        for interpreter in range(1, _runs(program + arguments)):
             # The full limit: the first run has settled that the program is quick enough.
-            again = await self._box.run(program, arguments, interpreter=interpreter)
+            again = await self._run(program, arguments, interpreter=interpreter)
             if again.status is not Status.OK or again.value != first.value:
                 raise Rejected(Reason.NONDETERMINISTIC)
         return first.text
+
+    async def _run(
+        self, program: str, arguments: str, cpu_seconds: float | None = None, interpreter: int = 0
+    ) -> sandbox.Result:
+        with self._meter():
+            return await self._box.run(program, arguments, cpu_seconds=cpu_seconds, interpreter=interpreter)
+
+
+def _runs(source: str) -> int:
+    return RUNS_WITH_SETS if MAY_HOLD_SET.search(source) else RUNS
 
 
 def _equals(value: object, output: str) -> bool:

@@ -9,6 +9,7 @@ import jinja2
 from msgspec import Struct
 
 from engine.config import SelfPlay
+from engine.errors import AzrError
 
 T = TypeVar("T")
 
@@ -50,7 +51,10 @@ class Form(Struct, Generic[T], frozen=True):
 
     def render(self, **values: object) -> tuple[str, str | None]:
         """The prompt's text and, for a question, the opening of the reply."""
-        text = _compile(self.template).render(values)
+        try:
+            text = _compile(self.template).render(values)
+        except jinja2.TemplateError as error:
+            raise AzrError(f"The prompt template that starts {self.template[:40]!r} fails: {error}") from None
         return (text, None) if self.stop else (text + _THINK_FIRST, "<think>")
 
     def read(self, response: str, settings: SelfPlay) -> T | None:
@@ -66,6 +70,10 @@ class Form(Struct, Generic[T], frozen=True):
 def blocks(answer: str, label: str) -> list[str]:
     """The contents of the fenced blocks with this label."""
     return [body.strip() for name, body in _FENCED.findall(answer) if name.lower() == label]
+
+
+def whole_line(line: str, _: SelfPlay) -> str | None:
+    return line.strip() or None
 
 
 def last_block(label: str) -> Callable[[str, SelfPlay], str | None]:

@@ -26,10 +26,12 @@ def proposer_reward(success_rate: float | None, new: bool, tiers: Rewards) -> fl
     return 1 - success_rate
 
 
-def advantages(rewards: Sequence[float], shares: Sequence[float]) -> list[float]:
-    """TRR++: z-scores within one task-role batch, in which each response counts by its share."""
+def advantages(rewards: Sequence[float], sizes: Sequence[float]) -> list[float]:
+    """TRR++: z-scores within one task-role batch, in which each response counts by its size."""
     if min(rewards) == max(rewards):
         return [0.0] * len(rewards)
+    total = fsum(sizes)
+    shares = [size / total for size in sizes]
     mean = fsum(share * reward for share, reward in zip(shares, rewards, strict=True))
     variance = fsum(share * (reward - mean) ** 2 for share, reward in zip(shares, rewards, strict=True))
     return [(reward - mean) / sqrt(variance) for reward in rewards]

@@ -1,45 +1,46 @@
 """Fills the buffers before the first step, with no updates."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from random import Random
 
 import structlog
+from msgspec import Struct
 
 from engine.concurrency import each
-from engine.selfplay.buffer import Buffer
-from engine.selfplay.episode import Game
+from engine.errors import AzrError
+from engine.selfplay.buffer import Buffer, Pools, rng_for
+from engine.selfplay.episode import Game, Proposal
 from engine.selfplay.judge import Rejected
-from engine.selfplay.kinds import KINDS
 from engine.selfplay.task import Kind, Task
-from engine.selfplay.task_file import Line
+from engine.selfplay.task_file import Entry
 
 log = structlog.get_logger()
 
-
-def rng_for(seed: int, *place: object) -> Random:
-    """Draws depend on the seed and on where they are made, never on when."""
-    return Random(repr((seed, *place)))
+SEEDING = -1  # stands for the step, before there is one
+_WINDOW = 256  # lines of a seed file that are judged at once
 
 
-async def seed_buffers(game: Game, seed: int, given: Sequence[Line] = ()) -> dict[str, Buffer]:
+class Seeded(Struct):
+    pools: Pools
+    proposals: dict[str, list[Proposal]]
+
+
+async def seed_buffers(
+    game: Game, kinds: Mapping[str, Kind], seed: int, given: Sequence[Entry] = ()
+) -> Seeded:
     """Starts from the identity tasks and the valid `given` ones, then adds what the model proposes."""
     settings = game.settings
-    kinds = [KINDS[name] for name in settings.kinds]
-    for kind in kinds:
-        await game.check_limits(kind)
-    buffers = {
-        name: Buffer(settings.buffer_size, [kind.identity] if settings.start == "identity" else [])
-        for name, kind in KINDS.items()
-    }
+    identity = settings.start == "identity" and settings.propose
+    buffers = {name: Buffer(settings.buffer_size, [kind.identity] * identity) for name, kind in kinds.items()}
+    proposals: dict[str, list[Proposal]] = {name: [] for name in kinds}
     rejected: Counter[str] = Counter()
 
-    async def revalidate(line: Line) -> Task | None:
+    async def revalidate(entry: Entry) -> Task | None:
         try:
-            return await game.admit(KINDS[line.kind], line.draft())
+            return await game.admit(kinds.get(entry.kind.name, entry.kind), entry.draft)
         except Rejected as rejection:
-            rejected[rejection.reason] += 1
+            rejected[rejection.reason.value] += 1
             return None
 
     async def fill(kind: Kind) -> None:
@@ -47,20 +48,26 @@ async def seed_buffers(game: Game, seed: int, given: Sequence[Line] = ()) -> dic
         for first in range(0, settings.seed_rounds * size, size):
             if len(buffer.tasks) >= min(settings.seed_batches * size, settings.buffer_size):
                 return
-            pools = {name: buffers[name].tasks for name in KINDS}
+            pools = {name: other.tasks for name, other in buffers.items()}
             rngs = [rng_for(seed, "seeding", kind.name, first + index) for index in range(size)]
-            proposals = await each(partial(game.propose, kind, pools, -1), rngs)
-            for proposal, rng in zip(proposals, rngs, strict=True):
+            batch = await each(partial(game.propose, kind, pools, SEEDING), rngs)
+            proposals[kind.name] += batch
+            for proposal, rng in zip(batch, rngs, strict=True):
                 if proposal.task is not None:
                     buffer.add(proposal.task, rng)
 
-    if given:
-        rng = rng_for(seed, "file")
-        for line, task in zip(given, await each(revalidate, given), strict=True):
+    rng = rng_for(seed, "file")
+    for start in range(0, len(given), _WINDOW):
+        window = given[start : start + _WINDOW]
+        for entry, task in zip(window, await each(revalidate, window), strict=True):
             if task is not None:
-                buffers[line.kind].add(task, rng)
+                buffers.setdefault(entry.kind.name, Buffer(settings.buffer_size)).add(task, rng)
+    if given:
         log.info("seed file read", valid=len(given) - rejected.total(), rejected=dict(rejected))
-    await each(fill, [kind for kind in kinds if not kind.builds_on])
-    await each(fill, [kind for kind in kinds if kind.builds_on])
-    log.info("buffers seeded", **{kind.name: len(buffers[kind.name].tasks) for kind in kinds})
-    return buffers
+    if settings.propose:
+        await each(fill, [kind for kind in kinds.values() if not kind.builds_on])
+        await each(fill, [kind for kind in kinds.values() if kind.builds_on])
+    elif bare := [name for name in kinds if not buffers[name].tasks]:
+        raise AzrError(f"selfplay.seed_file has no valid {bare[0]} task. Remove it from selfplay.kinds.")
+    log.info("buffers seeded", **{name: len(buffers[name].tasks) for name in kinds})
+    return Seeded({name: tuple(buffer.tasks) for name, buffer in buffers.items()}, proposals)

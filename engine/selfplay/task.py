@@ -20,6 +20,7 @@ class Task(Struct, frozen=True):
     inputs: tuple[str, ...]
     outputs: tuple[str, ...] = ()
     message: str = ""
+    born: int = -1  # the step that proposed it, once it is in a buffer; -1 for a seed
 
     def key(self) -> bytes:
         """The same for tasks that differ only in their message, or in the white space of their source."""
@@ -28,6 +29,10 @@ class Task(Struct, frozen=True):
 
 
 IDENTITY = Task("def f(x):\n    return x", ("'Hello World'",), ("'Hello World'",))
+
+
+async def _outputs(judge: Judge, proposal: Task) -> tuple[str, ...]:
+    return await judge.outputs(proposal.program, proposal.inputs)
 
 
 class Kind(Struct, frozen=True, kw_only=True):
@@ -40,6 +45,10 @@ class Kind(Struct, frozen=True, kw_only=True):
     grade: Callable[[Judge, Task, str], Awaitable[bool]]
     # A rule of the kind's own that a proposal's inputs must meet before the gates run them.
     accepts: Callable[[Judge, Task], bool] = lambda judge, proposal: True
+    # Puts a proposal through the gates, and gives its outputs. Raises `Rejected`.
+    run: Callable[[Judge, Task], Awaitable[tuple[str, ...]]] = _outputs
+    # Whether the solver answers with an input, so that a rare input is what counts as a surprise.
+    answers_input: bool = False
     # Whether a task has two inputs or more, and not exactly one.
     many_inputs: bool = False
     # Stands in while the buffer is empty.

@@ -1,47 +1,50 @@
 """Reads tasks from JSON Lines, for `azr check` and for seeds."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-import msgspec
+from msgspec import Struct
 
 from engine.config_file import suggest
 from engine.errors import AzrError
-from engine.selfplay.kinds import KINDS
-from engine.selfplay.task import Task
+from engine.files import read_json_lines
+from engine.selfplay.task import Kind, Task
 
 
-class Line(msgspec.Struct):
-    kind: str
-    program: str
+class Entry(Struct):
+    kind: Kind
+    draft: Task
+    answer: str | None
+
+
+class _Line(Struct):
+    """The official seed files have `snippet` and `imports` in place of `kind` and `program`."""
+
+    kind: str | None = None
+    program: str | None = None
+    snippet: str | None = None
+    imports: tuple[str, ...] = ()
     input: str | None = None
     inputs: tuple[str, ...] | None = None
     message: str | None = None
     answer: str | None = None
 
-    def draft(self) -> Task:
-        inputs = self.inputs if KINDS[self.kind].many_inputs else (self.input or "",)
-        return Task(self.program, inputs or (), message=self.message or "")
 
-
-def read_tasks(path: Path) -> Iterator[Line]:
-    """Skips blank lines, and names a bad one by its number."""
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise AzrError(f"Cannot read {path} as UTF-8 text: {error}") from None
-    for number, source in enumerate(text.split("\n"), 1):
-        if not source.strip():
-            continue
-        try:
-            line = msgspec.json.decode(source, type=Line)
-        except (msgspec.DecodeError, RecursionError) as error:
-            raise AzrError(f"{path}, line {number}: {error}") from None
-        if line.kind not in KINDS:
-            raise AzrError(
-                f"{path}, line {number}: unknown kind {line.kind!r}.{suggest(line.kind, list(KINDS))}"
-            )
-        field = "inputs" if KINDS[line.kind].many_inputs else "input"
-        if getattr(line, field) is None:
-            raise AzrError(f"{path}, line {number}: a task of kind {line.kind} needs the field `{field}`.")
-        yield line
+def read_tasks(path: Path, kinds: Mapping[str, Kind]) -> Iterator[Entry]:
+    """An official triplet is a task of both deduction and abduction. Stored outputs are never trusted."""
+    for place, line in read_json_lines(path, _Line):
+        if line.kind is None and line.snippet is not None:
+            names = ["deduction", "abduction"] if line.inputs is None else ["induction"]
+            program = "\n".join([*(i for i in line.imports if i not in line.snippet), line.snippet])
+        elif line.kind is None or line.program is None:
+            raise AzrError(f"{place}: a task needs the fields `kind` and `program`.")
+        elif line.kind not in kinds:
+            raise AzrError(f"{place}: unknown kind {line.kind!r}.{suggest(line.kind, list(kinds))}")
+        else:
+            names, program = [line.kind], line.program
+        for kind in (kinds[name] for name in names):
+            inputs = line.inputs if kind.many_inputs else None if line.input is None else (line.input,)
+            if inputs is None:
+                field = "inputs" if kind.many_inputs else "input"
+                raise AzrError(f"{place}: a task of kind {kind.name} needs the field `{field}`.")
+            yield Entry(kind, Task(program, inputs, message=line.message or ""), line.answer)

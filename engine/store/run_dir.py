@@ -1,66 +1,139 @@
-"""The files of a run."""
+"""A run's directory, for the one process that may write to it."""
 
+import fcntl
 import json
 import shutil
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from engine.config import Config
-from engine.config_file import render
+from engine.config_file import render, values
 from engine.errors import AzrError
-from engine.messages import Weights
 from engine.selfplay.batches import Outcome
-from engine.selfplay.buffer import Buffer
-from engine.store import database, rows
+from engine.selfplay.buffer import Buffers
+from engine.selfplay.seeding import SEEDING, Seeded
+from engine.selfplay.task import Task
+from engine.store import compatibility, database, rows
+from engine.store.checkpoints import WEIGHTS, Checkpoints, copy_model_files
 
-_MODEL_FILES = ("*token*", "generation_config.json", "*.jinja", "vocab.json", "merges.txt")
+_LOCK = "lock"
 
 
 class RunDir:
-    """A new run's directory. `model/` is always a whole Hugging Face folder, with the last version served."""
+    """Made by `open_run`. The database may be ahead of the last checkpoint, but is never behind it."""
 
-    def __init__(self, path: Path, config: Config, model: Path) -> None:
-        self._path = path.resolve()
-        self.logs, self.scratch = self._path / "logs", self._path / "scratch"
-        self._path.mkdir(parents=True, exist_ok=True)
-        if any(self._path.iterdir()):
-            raise AzrError(f"{path} is not empty, and azr overwrites nothing. Choose another --run-dir.")
-        for folder in (self.logs, self.scratch, self._path / "model"):
-            folder.mkdir()
-        (self._path / "config.toml").write_text(render(config), encoding="utf-8")
-        database.create(self._path)
-        for file in (file for pattern in _MODEL_FILES for file in model.glob(pattern) if file.is_file()):
-            shutil.copyfile(file, self._path / "model" / file.name)
-        settings = json.loads((model / "config.json").read_bytes())
-        settings.pop("torch_dtype", None)
-        (self._path / "model/config.json").write_text(json.dumps(settings | {"dtype": "bfloat16"}, indent=2))
+    def __init__(self, path: Path, config: Config) -> None:
+        self.path, self._config = path.resolve(), config
+        self.logs, self.scratch = self.path / "logs", self.path / "scratch"
+        self.checkpoints = Checkpoints(self.path)
+        self._text_from = SEEDING  # Steps before it are known to have lost their text.
+        database.create(self.path)
+        stored = database.read_settings(self.path) if self._seeded() else {}
+        self.changes = compatibility.changes(path, stored, values(config))
+        if not self.version and (self.checkpoints.model / WEIGHTS).exists():
+            raise AzrError(
+                f"{path} has a trained model but no checkpoint to resume. Choose another --run-dir."
+            )
 
-    def __enter__(self) -> Self:
-        return self
+    @property
+    def version(self) -> int:
+        """The steps that the last checkpoint holds."""
+        return max(self.checkpoints.versions(), default=0)
 
-    def __exit__(self, *_: object) -> None:
+    def prepare(self, model: Path, needed: int) -> None:
+        """`needed` is the most that the run's weights will take up, in bytes."""
         shutil.rmtree(self.scratch, ignore_errors=True)
+        for folder in (self.logs, self.scratch, self.checkpoints.folder):
+            folder.mkdir(exist_ok=True)
+        if not self.version:
+            copy_model_files(model, self.checkpoints.model, "bfloat16")
+        self.checkpoints.tidy()
+        check_room(self.path, needed)
+        database.write_settings(self.path, values(self._config))
+        (self.scratch / "config.toml").write_text(render(self._config), encoding="utf-8")
+        (self.scratch / "config.toml").replace(self.path / "config.toml")
 
-    def keep(self, weights: Weights) -> None:
-        """Makes a version, which the samplers have finished loading, the run's model."""
-        folder = Path(weights.folder)
-        (folder / "model.safetensors").replace(self._path / "model/model.safetensors")
-        folder.rmdir()
+    def roll_back(self, kinds: Iterable[str]) -> Buffers | None:
+        """Goes back to the last checkpoint, and gives its buffers. None: they have yet to be seeded."""
+        self.checkpoints.tidy()
+        seeded, version, kinds = self._seeded(), self.version, list(kinds)
+        database.roll_back(self.path, version)
+        if not seeded:
+            return None
+        tasks: dict[int, dict[str, list[Task]]] = defaultdict(lambda: {kind: [] for kind in kinds})
+        for row in database.select(self.path, "SELECT * FROM tasks WHERE new ORDER BY step, kind, episode"):
+            tasks[row["step"]].setdefault(row["kind"], []).append(rows.read_task(row))
+        buffers = Buffers(self._config, tasks[SEEDING])
+        for step in range(version):
+            buffers.take_pools(step)
+            for kind in kinds:
+                buffers.commit(step, kind, tasks[step][kind])
+        return buffers
 
-    def record_seeds(self, buffers: Mapping[str, Buffer]) -> None:
-        tasks = [
-            rows.task_row(rows.SEEDING, kind, index, task, True, None)
-            for kind, buffer in buffers.items()
-            for index, task in enumerate(buffer.tasks)
-        ]
-        database.insert(self._path, {"tasks": tasks})
-
-    def record(self, outcome: Outcome, summary: dict[str, Any]) -> None:
-        self.keep(outcome.weights)
-        tables: dict[str, list[rows.Row]] = {
-            "steps": [(outcome.step, json.dumps(summary))],
-            "tasks": list(rows.task_rows(outcome)),
-            "rollouts": list(rows.rollout_rows(outcome)),
+    def record(
+        self,
+        played: Outcome | Seeded,
+        rollouts: Sequence[rows.RolloutRow],
+        flags: Sequence[database.Row],
+        summary: dict[str, Any] | None = None,
+    ) -> None:
+        step = played.step if isinstance(played, Outcome) else SEEDING
+        steps = [(step, json.dumps(summary))] if summary else []
+        tables: dict[str, Sequence[database.Row]] = {
+            "steps": steps,
+            "tasks": list(rows.task_rows(played)),
+            "rollouts": rollouts,
+            "flags": flags,
         }
-        database.insert(self._path, tables)
+        forget, kept = None, self._config.checkpoint.text_steps
+        if kept is not None:
+            forget = range(min(self._text_from, step), step + 1 - kept)
+            self._text_from = max(SEEDING, forget.stop)
+        database.insert(self.path, tables, forget)
+
+    def record_evaluation(self, step: int, scores: Sequence[dict[str, Any]]) -> None:
+        database.insert(self.path, {"evaluations": [(step, s["suite"], json.dumps(s)) for s in scores]})
+
+    def has_evaluation(self) -> bool:
+        return bool(database.select(self.path, "SELECT 1 FROM evaluations LIMIT 1"))
+
+    def _seeded(self) -> bool:
+        query = "SELECT 1 FROM tasks UNION ALL SELECT 1 FROM rollouts LIMIT 1"
+        return bool(database.select(self.path, query))
+
+
+def check_room(run: Path, needed: int) -> int:
+    """Returns the bytes that are free, or that the run's weights hold already."""
+    held = sum(file.stat().st_size for file in (*run.glob("checkpoints/*/*"), *run.glob("model/*")))
+    room = held + shutil.disk_usage(next(p for p in (run, *run.resolve().parents) if p.is_dir())).free
+    if room < needed:
+        raise AzrError(
+            f"The run needs {needed / 1e9:.3g} GB in {run}, but there is room for {room / 1e9:.3g}. "
+            "Free some, lower checkpoint.keep, or choose another --run-dir."
+        )
+    return room
+
+
+@contextmanager
+def open_run(path: Path, config: Config) -> Iterator[RunDir]:
+    """Opens a run to resume, or makes a new one. Refuses a second writer, and a folder of other things."""
+    path.mkdir(parents=True, exist_ok=True)
+    if not (path / database.NAME).exists() and any(entry.name != _LOCK for entry in path.iterdir()):
+        raise AzrError(
+            f"{path} is neither empty nor a run, and azr overwrites nothing. Choose another --run-dir."
+        )
+    with (path / _LOCK).open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise AzrError(
+                f"Another azr is training in {path}. Stop it, or choose another --run-dir."
+            ) from None
+        directory = RunDir(path, config)
+        try:
+            yield directory
+        finally:
+            shutil.rmtree(directory.scratch, ignore_errors=True)

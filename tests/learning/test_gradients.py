@@ -2,18 +2,21 @@
 
 import math
 import random
+import shutil
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import distribute_tensor
 
-from engine.config import Learner
+from engine.config import Config, Learner
 from engine.errors import AzrError
 from engine.learning import loss
-from engine.learning.trainer import Trainer
-from engine.messages import Batch, Sample
+from engine.learning.checkpoint import Checkpoints, read_weights
+from engine.learning.trainer import MASTER, Trainer
+from engine.messages import Batch, LearnerSetup, Sample, Update
 from engine.model import load_model
-from tests.tiny import ARCHITECTURES, make_model, plain_distributions, plain_logprobs, plain_model
+from tests.tiny import ARCHITECTURES, make_model, perturbed, plain_distributions, plain_logprobs, plain_model
 
 CPU = torch.device("cpu")
 TEMPERATURE = 0.7
@@ -43,7 +46,7 @@ def make_samples(model):
     return samples
 
 
-def naive_loss(model, samples, settings):
+def naive_loss(model, start, samples, settings):
     total = 0
     for sample in samples:
         logprobs = plain_distributions(model, sample.prompt, sample.tokens, TEMPERATURE)
@@ -52,6 +55,14 @@ def naive_loss(model, samples, settings):
         gain = torch.minimum(ratio * sample.advantage, clipped * sample.advantage)
         if sample.advantage < 0:
             gain = gain.clamp(min=settings.ratio_cap * sample.advantage)
+        if settings.importance_cap:  # The gradient of w * log p * A, and the value of w * A.
+            gain = (
+                ratio.detach().clamp(max=settings.importance_cap) * ratio / ratio.detach() * sample.advantage
+            )
+        if settings.kl_weight:
+            own = logprobs[range(len(sample.tokens)), sample.tokens]
+            back = (plain_logprobs(start, sample.prompt, sample.tokens, TEMPERATURE).detach() - own).exp()
+            gain = gain - settings.kl_weight * (back - back.log() - 1)
         entropy = torch.distributions.Categorical(logits=logprobs).entropy()
         total -= sample.weight * (gain + settings.entropy_bonus * entropy).mean()
     return total
@@ -59,13 +70,16 @@ def naive_loss(model, samples, settings):
 
 def gradient_error(folder, settings, dtype=torch.float32, device=CPU, sizes=(4, 6)):
     """The largest relative error of any tensor's gradient, and of the loss, over batches of these sizes."""
-    reference = plain_model(folder)
+    reference = perturbed(folder, seed=0) if settings.kl_weight else plain_model(folder)
     samples = make_samples(reference)[: sum(sizes)]
-    expected = naive_loss(reference, samples, settings)
+    expected = naive_loss(reference, plain_model(folder), samples, settings)
     expected.backward()
     trainer = Trainer(load_model(str(folder), "auto", 128), settings, TEMPERATURE, device, dtype)
-    first, _ = trainer.accumulate(Batch("first", samples[: sizes[0]]))
-    second, _ = trainer.accumulate(Batch("second", samples[sizes[0] :], last=True))
+    for name, parameter in reference.named_parameters():
+        master = trainer.state()[name + MASTER]
+        master.copy_(distribute_tensor(parameter.detach(), master.device_mesh, master.placements))
+    first = trainer.accumulate(Batch("first", samples[: sizes[0]]), Update())
+    second = trainer.accumulate(Batch("second", samples[sizes[0] :], last=True), Update())
     errors = [abs((first.loss + second.loss) / expected.item() - 1)]
     for ours, theirs in zip(trainer.model.parameters(), reference.parameters(), strict=True):
         assert ours.dtype == ours.grad.dtype == torch.float32
@@ -81,6 +95,16 @@ def test_gradients_match_the_naive_loss(one_rank, tiny_models, monkeypatch, arch
     assert gradient_error(tiny_models(architecture), settings) < 1e-4
 
 
+@pytest.mark.parametrize("experiment", [{"kl_weight": 0.5}, {"importance_cap": 2.0}], ids=str)
+def test_the_kl_tether_and_decoupled_ppo_match_their_naive_losses(one_rank, tiny, experiment):
+    assert gradient_error(tiny, Learner(micro_batch_tokens=64, **experiment)) < 1e-4
+
+
+@pytest.mark.soak
+def test_compiled_layers_give_the_same_gradients(one_rank, tiny):
+    assert gradient_error(tiny, Learner(micro_batch_tokens=64, compile=True)) < 1e-4
+
+
 def test_bf16_compute_keeps_fp32_gradients_close(one_rank, tiny):
     assert gradient_error(tiny, Learner(clip=0.99, ratio_cap=1e3), torch.bfloat16) < 0.15
 
@@ -93,17 +117,42 @@ def compare_on_rank(rank, folder, rendezvous):
         trainer._has_room = lambda *_, roomy=roomy: roomy
         for sizes in ((4, 6), (1, 1)):  # with batches of one, the second rank never has a sample
             assert gradient_error(folder, Learner(micro_batch_tokens=64), sizes=sizes) < 1e-4
+    assert gradient_error(folder, Learner(micro_batch_tokens=64, kl_weight=0.5), sizes=(1, 4)) < 1e-4
+    train_and_save(folder, rendezvous.parent)
     dist.destroy_process_group()
 
 
-def test_two_ranks_give_the_same_gradients(tiny, tmp_path):
+def train_and_save(folder, checkpoints, version=0):
+    """Takes steps up to the third, with a checkpoint after each while the next one trains."""
+    settings, resume = (
+        Learner(learning_rate=1e-3),
+        str(checkpoints / f"partial-{version}") if version else None,
+    )
+    trainer = Trainer(load_model(str(folder), "auto", 128), settings, TEMPERATURE, CPU, torch.float32)
+    setup, saves = LearnerSetup(Config("none"), "", "", str(checkpoints), version, resume), []
+    saver = Checkpoints(trainer, setup, saves.append, dist.new_group(backend="gloo"))
+    samples = make_samples(plain_model(folder))
+    for step in range(version, 3):
+        trainer.accumulate(Batch("only", samples[step::3], last=True), Update())
+        trainer.step()
+        saver.save(step + 1, background=step < 2)
+    assert [(saved.version, saved.error) for saved in saves] == [(v + 1, None) for v in range(version, 3)]
+
+
+def test_two_ranks_give_the_gradients_of_one_and_their_checkpoint_resumes_on_one(one_rank, tiny, tmp_path):
     torch.multiprocessing.spawn(compare_on_rank, (tiny, tmp_path / "rendezvous"), nprocs=2)
+    first, unbroken = (read_weights(tmp_path / f"partial-{version}", torch.float32) for version in (1, 3))
+    shutil.rmtree(tmp_path / "partial-2")
+    shutil.rmtree(tmp_path / "partial-3")
+    train_and_save(tiny, tmp_path, version=1)
+    for name, resumed in read_weights(tmp_path / "partial-3", torch.float32).items():
+        assert (resumed - unbroken[name]).norm() < 0.01 * (first[name] - unbroken[name]).norm(), name
 
 
 def step_on(folder, sample, **settings):
     trainer = Trainer(load_model(str(folder), "auto", 128), Learner(**settings), 1.0, CPU, torch.float32)
     before = [parameter.full_tensor().clone() for parameter in trainer.model.parameters()]
-    trainer.accumulate(Batch("only", [sample], last=True))
+    trainer.accumulate(Batch("only", [sample], last=True), Update())
     norm = trainer.step()
     moved = [
         (p.full_tensor() != old).flatten() for p, old in zip(trainer.model.parameters(), before, strict=True)

@@ -1,131 +1,21 @@
-"""The real schedule and algorithm on a virtual clock, with stand-ins that take random times."""
+"""The scheduling invariants, under any timing."""
 
 import re
-from dataclasses import dataclass, field
 from random import Random
+from unittest.mock import patch
 
 import pytest
 import trio
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from trio.testing import MockClock
 
-from engine.config import Config, Rewards, SelfPlay
 from engine.errors import AzrError
-from engine.messages import Completion, Update, Weights
+from engine.messages import Fit
 from engine.monitor.progress import Progress
-from engine.runtime.schedule import Schedule
-from engine.selfplay.episode import Game
-from engine.selfplay.judge import Reason, Rejected
-from engine.selfplay.seeding import seed_buffers
-
-
-@dataclass
-class World:
-    """Sampler, judge, tokenizer and learner. What they say depends on the request, and when on `delays`."""
-
-    config: Config
-    delays: Random
-    valid: float = 0.6
-    skipping: bool = False
-    fixed_delay: float | None = None
-    version: int = 0
-    trained: int = 0
-    requests: list = field(default_factory=list)  # (request, version served, steps trained) at its start
-    batches: list = field(default_factory=list)  # (step, batch, episodes open) on arrival
-    outcomes: list = field(default_factory=list)
-
-    async def pause(self):
-        await trio.sleep(self.fixed_delay or self.delays.choice([0, 1, 1, 30]) * self.delays.random())
-
-    async def encode(self, text, opening):
-        return list(text.encode())
-
-    def decode(self, ids):
-        return bytes(ids).decode()
-
-    async def sample(self, request):
-        self.requests.append((request, self.version, self.trained))
-        first = self.version
-        await self.pause()
-        rng, prompt = Random(request.seed), self.decode(request.prompt)
-
-        def reply():
-            if prompt.endswith("print(f("):
-                return f"{rng.randrange(3)}))\nprint(f(1))\n"
-            if "assert" not in prompt:
-                flaw = "" if rng.random() < self.valid else "!"
-                return f"x): return {flaw}{rng.randrange(12)}\nprint(f(0))"
-            return rng.choice(["", "0)", "1)", "x): return 0", "0"]) + "\n"
-
-        texts = [list(reply().encode()) for _ in range(request.n)]
-        return [Completion(t, [-1.0] * len(t), [first] + [self.version] * (len(t) - 1), False) for t in texts]
-
-    async def load(self, weights):
-        await self.pause()
-        assert weights.version == self.version + 1
-        self.version = weights.version
-
-    async def outputs(self, program, inputs):
-        await self.pause()
-        if "!" in program or not self.valid:
-            raise Rejected(Reason.FORMAT)
-        return ("0",) * len(inputs)
-
-    def is_data(self, program, arguments):
-        return True
-
-    def matches(self, answer, output):
-        return answer == output
-
-    async def reproduces(self, program, inputs, outputs):
-        await self.pause()
-        return "1" not in inputs
-
-    async def send(self, batch):
-        await self.inbox.send(batch)
-
-    async def receive(self):
-        return await self.versions.receive()
-
-    async def learn(self, inbox, versions):
-        async for batch in inbox:
-            self.batches.append((self.trained, batch, self.progress.episodes_open))
-            await self.pause()
-            if batch.last:
-                self.trained += 1
-                await versions.send(
-                    (Weights(self.trained, "", {}), Update(grad_norm=None if self.skipping else 1))
-                )
-
-    async def record(self, outcome):
-        await self.pause()
-        self.outcomes.append(outcome)
-
-    async def main(self):
-        self.progress = Progress(self.config.steps)
-        self.inbox, inbox = trio.open_memory_channel(1000)
-        versions, self.versions = trio.open_memory_channel(1000)
-        game = Game(self.config.selfplay, self, self, self.sample, ())
-        with trio.fail_after(1e6):  # a deadlock jumps straight here
-            buffers = await seed_buffers(game, self.config.seed)
-            self.seeds = {task.program for buffer in buffers.values() for task in buffer.tasks}
-            start = trio.current_time()
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(self.learn, inbox, versions)
-                await Schedule(self.config, game, buffers, self, self, self.record, self.progress).run()
-                self.seconds = trio.current_time() - start
-                nursery.cancel_scope.cancel()
-
-    def run(self):
-        trio.run(self.main, clock=MockClock(autojump_threshold=0))
-        return self
-
-
-def make_config(max_lag, steps=7, seed=0, **play):
-    play = {"batch_size": 3, "probes": 3, "references": 2, "induction_inputs": 2, "seed_rounds": 1} | play
-    selfplay = SelfPlay(style="compact", **play)
-    return Config("none", steps, seed, max_lag, selfplay=selfplay, rewards=Rewards(repeated=-0.75))
+from engine.selfplay.buffer import Buffers
+from engine.store.rows import rollout_rows
+from engine.store.run_dir import open_run
+from tests.world import World, make_config
 
 
 def configs(max_lag):
@@ -216,7 +106,34 @@ def test_a_sampler_that_serves_an_old_version_stops_the_run():
         Stuck(make_config(max_lag=1), Random(0)).run()
 
 
+def test_a_gross_mismatch_stops_the_run_before_its_version_is_served():
+    world = World(make_config(max_lag=1), Random(0), fits={"deduction/solve": Fit(0, 0, 0, 2.5, 0)})
+    with pytest.RaisesGroup(pytest.RaisesExc(AzrError, match="by 2.50 a token"), flatten_subgroups=True):
+        world.run()
+    assert (world.version, world.outcomes) == (0, [])
+
+
+@settings(max_examples=8)
+@given(data=st.data(), max_lag=st.integers(0, 3), version=st.integers(0, 8))
+def test_a_resumed_run_draws_from_the_buffers_that_an_unbroken_one_did(
+    tmp_path_factory, data, max_lag, version
+):
+    config, drawn, take = data.draw(configs(max_lag)), {}, Buffers.take_pools
+    with patch.object(Buffers, "take_pools", lambda self, step: drawn.setdefault(step, take(self, step))):
+        world, version = World(config, Random(0)).run(), min(version, config.steps)
+    with open_run(tmp_path_factory.mktemp("run"), config) as directory:
+        for played in (world.seeded, *world.outcomes):
+            directory.record(played, list(rollout_rows(played)), [])
+        directory.checkpoints.path(version).mkdir(parents=True)
+        resumed = directory.roll_back(config.selfplay.kinds)
+    for step in range(version, version + max_lag + 1):
+        pools = resumed.take_pools(step), drawn.get(step) or world.buffers.take_pools(step)
+        ours, theirs = ({kind: list(tasks) for kind, tasks in pool.items()} for pool in pools)
+        assert ours == theirs
+
+
 async def test_a_stall_is_reported_with_what_the_run_waits_for(autojump_clock):
-    with pytest.raises(AzrError, match="waiting for the sampler"):
-        await Progress(1, "training", episodes_started=1).watch(60)
+    progress = Progress(1)
+    with pytest.raises(AzrError, match="waiting for the sampler"), progress.busy["sampler"]:
+        await progress.watch(60)
     assert trio.current_time() == pytest.approx(60)

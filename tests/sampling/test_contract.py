@@ -14,11 +14,12 @@ from engine.concurrency import each
 from engine.config import Config, Learner, Sampler, SelfPlay
 from engine.errors import AzrError
 from engine.learning.trainer import Trainer
-from engine.messages import Batch, Request, Sample
+from engine.messages import Batch, Request, Sample, Update
 from engine.model import load_model
-from engine.runtime.children import Children
-from engine.runtime.launch import open_sampler
-from engine.runtime.placement import Seat
+from engine.monitor.progress import Progress
+from engine.runtime.placement import place
+from engine.runtime.restarts import Restarts
+from engine.runtime.samplers import Samplers
 from engine.tokenizer import Tokenizer
 from tests.tiny import END, as_version, gap, perturbed, plain_model
 
@@ -39,14 +40,11 @@ def server(request, tiny, tmp_path_factory):
     folder, started = tmp_path_factory.mktemp("sampler"), Future()
 
     async def host():
-        async with trio.open_nursery() as nursery:
-            async with open_sampler(
-                Children(nursery, folder), config, tiny, folder, [Seat("", 1)]
-            ) as sampler:
-                done = trio.Event()
-                started.set_result((sampler, trio.lowlevel.current_trio_token(), done))
-                await done.wait()
-            nursery.cancel_scope.cancel()
+        parts = place(config, 1, [], cores=2), folder, folder, Progress(1), Restarts(0)
+        async with Samplers(config, tiny, *parts).open() as sampler:
+            done = trio.Event()
+            started.set_result((sampler, trio.lowlevel.current_trio_token(), done))
+            await done.wait()
 
     with ThreadPoolExecutor(1) as pool:
         hosting = pool.submit(trio.run, host)
@@ -58,7 +56,7 @@ def server(request, tiny, tmp_path_factory):
 
         def version(model, **options):
             number = next(VERSIONS)
-            return as_version(model, number, folder / str(number), **options)
+            return as_version(model, number, folder, **options)
 
         yield SimpleNamespace(sampler=sampler, call=call, version=version)
         token.run_sync_soon(done.set)
@@ -162,7 +160,7 @@ def test_after_a_push_the_sampler_and_the_learner_agree(served, tiny):
 
     def mismatch():
         samples = [Sample(PROMPT, s.tokens, s.logprobs, 1.0, 1.0) for s in served.sample(n=4, max_tokens=24)]
-        return trainer.accumulate(Batch("probe", samples, last=True))[0].mismatch
+        return trainer.accumulate(Batch("probe", samples, last=True), Update()).mismatch
 
     try:
         assert mismatch() < BF16_NOISE
@@ -175,10 +173,22 @@ def test_after_a_push_the_sampler_and_the_learner_agree(served, tiny):
         dist.destroy_process_group()
 
 
+def test_a_temperature_of_0_is_greedy_and_a_nucleus_cuts_the_tail(served):
+    probs = served.model(torch.tensor([PROMPT])).logits[0, -1].detach().softmax(-1)
+    likeliest = probs.argsort(descending=True).tolist()
+    assert {s.tokens[0] for s in served.sample(n=4, max_tokens=1, temperature=0)} == {likeliest[0]}
+    nucleus = {
+        s.tokens[0] for s in served.sample(n=48, max_tokens=1, top_p=float(probs[likeliest[:4]].sum()))
+    }
+    assert {likeliest[0]} < nucleus <= set(likeliest[:6])
+
+
 @pytest.mark.parametrize("server", [pytest.param("sglang", marks=pytest.mark.sglang)], indirect=True)
 @pytest.mark.parametrize("part", ["model.", "layers.1.mlp.down_proj"])
 def test_a_push_that_the_server_silently_ignored_is_caught(served, tiny, part):
+    [member] = served.sampler.members
     weights = served.version(perturbed(tiny, seed=3), rename=lambda n: f"_orig_mod.{n}" if part in n else n)
-    with pytest.RaisesGroup(pytest.RaisesExc(AzrError, match=f"reported loading .* but ignored .*{part}")):
-        served.call(served.sampler.load, weights)
+    with pytest.raises(AzrError, match=f"reported loading .* but ignored .*{part}"):
+        served.call(member.server.load, weights)
     assert served.sample(max_tokens=1), "the server was left paused"
+    served.call(member.server.load, served.version(perturbed(tiny, seed=4)))

@@ -11,7 +11,7 @@ import pytest
 import trio
 
 import sandbox
-from engine.concurrency import each
+from engine.concurrency import background, each
 from sandbox import Status
 
 LOOP = "def f():\n    while True: pass"
@@ -36,12 +36,10 @@ def test_verdicts_are_the_same_with_the_cores_8x_oversubscribed(azr, tmp_path):
 
 
 async def test_a_looping_program_holds_one_slot():
-    async with sandbox.open_sandbox(sandbox.Settings(workers=2, cpu_seconds=60)) as box:
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(box.run, LOOP)
-            assert {result.value for result in await each(box.run, ["def f(): return 1"] * 50)} == {1}
-            assert len(nursery.child_tasks) == 1
-            nursery.cancel_scope.cancel()
+    settings = sandbox.Settings(workers=2, cpu_seconds=60)
+    async with sandbox.open_sandbox(settings) as box, background(lambda: box.run(LOOP)) as nursery:
+        assert {result.value for result in await each(box.run, ["def f(): return 1"] * 50)} == {1}
+        assert len(nursery.child_tasks) == 1
 
 
 async def test_a_job_that_is_killed_from_outside_runs_again():

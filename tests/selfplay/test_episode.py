@@ -7,7 +7,7 @@ import pytest
 from engine.config import Config, SelfPlay
 from engine.errors import AzrError
 from engine.messages import Completion
-from engine.selfplay.batches import score_proposer, score_solver
+from engine.selfplay.batches import Scorer
 from engine.selfplay.episode import Game
 from engine.selfplay.judge import Judge, Reason
 from engine.selfplay.kinds import KINDS
@@ -49,8 +49,8 @@ async def script(tiny):
 
 
 def rewards(game, episode):
-    config = Config("none", selfplay=game.settings)
-    return score_proposer("", [episode], [True], config).rewards + score_solver("", [episode], config).rewards
+    scorer, kind = Scorer(Config("none", selfplay=game.settings)), KINDS["deduction"]
+    return scorer.proposer(kind, [episode], [True], []).rewards + scorer.solver(kind, [episode]).rewards
 
 
 @pytest.mark.parametrize(
@@ -152,15 +152,15 @@ async def test_references_are_drawn_to_fit_the_prompt(script):
 async def test_a_prompt_limit_that_nothing_fits_is_refused(script):
     game, _ = script(max_prompt_tokens=100)
     with pytest.raises(AzrError, match=r"selfplay\.max_prompt_tokens"):
-        await seed_buffers(game, 0)
+        await game.check_limits(KINDS["deduction"])
 
 
 @pytest.mark.parametrize(("bodies", "size", "proposals"), [(range(20), 5, 4), (["x +"] * 20, 1, 6)])
 async def test_seeding_ends_at_its_target_or_its_budget(script, bodies, size, proposals):
     turns = [[triplet(body, 1)] for body in bodies]
     game, prompts = script(*turns, kinds=("deduction",), batch_size=2, seed_batches=2, seed_rounds=3)
-    buffers = await seed_buffers(game, 0)
-    assert (len(buffers["deduction"].tasks), len(prompts)) == (size, proposals)
+    seeded = await seed_buffers(game, {"deduction": KINDS["deduction"]}, 0)
+    assert (len(seeded.pools["deduction"]), len(prompts)) == (size, proposals)
 
 
 @pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)

@@ -40,9 +40,7 @@ def test_a_file_saved_on_windows_reads_the_same_and_a_bad_line_is_named(azr, tmp
     expected = {"valid": True, "reason": None, "output": "'éé'", "correct": True}
     assert [json.loads(line) for line in azr("check", "tasks.jsonl").stdout.splitlines()] == [expected] * 2
     (tmp_path / "tasks.jsonl").write_text(f"{line}\n\n{line.replace('program', 'code')}", encoding="utf-8")
-    assert (
-        "tasks.jsonl, line 3: Object missing required field `program`" in azr("check", "tasks.jsonl").stderr
-    )
+    assert "tasks.jsonl, line 3: a task needs the fields" in azr("check", "tasks.jsonl").stderr
 
 
 async def test_reasons(box):

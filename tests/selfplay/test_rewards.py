@@ -63,6 +63,8 @@ def test_advantages_are_standard_or_all_zero(rewards):
 def test_each_batch_carries_a_sixth_of_the_loss(role, settings, weights, expected):
     rollouts = [Rollout([1], Completion([2] * n, [0.0] * n, [0] * n, False), "") for n in (1, 4)]
     config = Config("none", selfplay=SelfPlay(**settings))
-    samples = Scored("deduction", role, rollouts, [1, -1]).for_learner(config, last=False).samples
+    samples = (
+        Scored("deduction", role, rollouts, [1, -1]).for_learner(config.selfplay, [], last=False).samples
+    )
     assert [sample.weight for sample in samples] == pytest.approx(weights)
     assert [sample.advantage for sample in samples] == pytest.approx(expected)

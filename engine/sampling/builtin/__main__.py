@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from engine.link import Port, serve
+from engine.link import Port, run_child
 from engine.messages import SamplerSetup, Weights
 from engine.model import compute_dtype, load_model, pick_device
 from engine.sampling.builtin.client import Ask
@@ -10,8 +10,9 @@ from engine.sampling.builtin.decoder import Decoder
 from engine.tokenizer import Tokenizer
 
 
-def main(setup: SamplerSetup, port: Port[Ask]) -> None:
-    device = pick_device()
+def main() -> None:
+    port: Port[Ask] = Port(SamplerSetup, Ask)
+    setup, device = port.setup, pick_device()
     model = load_model(setup.model, compute_dtype(device), setup.config.selfplay.longest).to(device)
     decoder = Decoder(model, Tokenizer(Path(setup.model), chat=False), setup.config.sampler)
     while True:
@@ -27,4 +28,4 @@ def main(setup: SamplerSetup, port: Port[Ask]) -> None:
 
 
 if __name__ == "__main__":
-    serve(main, SamplerSetup, Ask)
+    run_child(main)

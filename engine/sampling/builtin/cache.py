@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from engine.model import Attend, Causal
+from engine.shape import Shape
 
 HEADROOM = 1.25  # A shelf grows this much past the need, in both directions, so that it is rarely copied.
 
@@ -17,8 +18,8 @@ HEADROOM = 1.25  # A shelf grows this much past the need, in both directions, so
 class Shelf:
     """Padded keys and values for a list of sequences, in fp32 so that attention scores are too."""
 
-    def __init__(self, layers: int, heads: int, head_size: int, device: torch.device) -> None:
-        self.data = torch.zeros(layers, 2, 0, heads, 0, head_size, device=device)
+    def __init__(self, shape: Shape, device: torch.device) -> None:
+        self.data = torch.zeros(shape.layers, 2, 0, shape.key_heads, 0, shape.head_size, device=device)
         self.lengths: list[int] = []
 
     def resize(self, lengths: list[int]) -> None:

@@ -15,6 +15,7 @@ from engine.model import Attend, Model, hidden_states
 from engine.sampling.builtin import cache
 from engine.sampling.builtin.client import Reply
 from engine.sampling.builtin.weights import load_weights, prepack
+from engine.shape import Shape
 from engine.tokenizer import Tokenizer
 
 # Prompt tokens in one pass. More would only push activations out of a CPU's cache.
@@ -50,15 +51,9 @@ class Decoder:
         self._waiting: list[tuple[int, int, Request]] = []
         self._jobs: list[_Job] = []
         self._rows: list[_Row] = []
-        config = model.config
-        layers, heads = (
-            config.num_hidden_layers,
-            getattr(config, "num_key_value_heads", config.num_attention_heads),
-        )
-        head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        self._prompts, self._samples = (cache.Shelf(layers, heads, head_size, model.device) for _ in range(2))
-        token_bytes = layers * 2 * heads * head_size * 4
-        self._cache_tokens = settings.cache_gb * 1e9 / (token_bytes * cache.HEADROOM**2)
+        shape = Shape.of(model.config.to_dict())
+        self._prompts, self._samples = cache.Shelf(shape, model.device), cache.Shelf(shape, model.device)
+        self._cache_tokens = settings.cache_gb * 1e9 / (4 * shape.cached_values * cache.HEADROOM**2)
 
     @property
     def idle(self) -> bool:
@@ -76,7 +71,9 @@ class Decoder:
         """Runs the model once, on waiting prompts if any fit and else on the running samples."""
         jobs = self._admit()
         rows, logits_RV = self._prefill(jobs) if jobs else self._decode()
-        temperatures = [row.job.request.temperature for row in rows]
+        temperatures = [row.job.request.temperature or 1 for row in rows]
+        for row, logits_V in zip(rows, logits_RV, strict=True):
+            narrow(logits_V, row.job.request)
         tokens, logprobs = draw(logits_RV, temperatures, [row.rng.random() for row in rows])
         for row, token, logprob in zip(rows, tokens, logprobs, strict=True):
             row.completion.tokens.append(token)
@@ -154,6 +151,15 @@ class Decoder:
                 return True
         row.completion.truncated = len(tokens) >= request.max_tokens
         return row.completion.truncated
+
+
+def narrow(logits_V: Tensor, request: Request) -> None:
+    """Rules out all tokens but the likeliest one, or but the nucleus, if the request says so."""
+    if not request.temperature:
+        logits_V[torch.arange(len(logits_V), device=logits_V.device) != logits_V.argmax()] = -torch.inf
+    elif request.top_p < 1:
+        probs_V, order_V = (logits_V.float() / request.temperature).softmax(-1).sort(descending=True)
+        logits_V[order_V[probs_V.cumsum(-1) - probs_V >= request.top_p]] = -torch.inf
 
 
 def draw(

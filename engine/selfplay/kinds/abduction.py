@@ -61,4 +61,5 @@ ABDUCTION = Kind(
     },
     grade=_grade,
     accepts=_accepts,
+    answers_input=True,
 )

@@ -2,7 +2,7 @@
 
 from engine.selfplay.judge import Judge
 from engine.selfplay.kinds.triplet import proposer_forms
-from engine.selfplay.prompts import Form, last_block
+from engine.selfplay.prompts import Form, last_block, whole_line
 from engine.selfplay.task import Kind, Task
 
 _GOAL = "A solver will see both, and must predict the output without running anything."
@@ -36,7 +36,7 @@ DEDUCTION = Kind(
     propose=proposer_forms(_GOAL),
     solve={
         "reasoning": Form(_REASONING, last_block("output")),
-        "compact": Form(_COMPACT, lambda line, _: line.strip() or None, stop=("\n",)),
+        "compact": Form(_COMPACT, whole_line, stop=("\n",)),
     },
     grade=_grade,
 )

@@ -28,7 +28,12 @@ Here are earlier puzzles. Yours must differ from all of them in what it computes
 ```output
 {{ task.outputs[0] }}
 ```
-{% endfor %}{% endif %}
+{% endfor %}{% endif %}{% if helpers %}
+These functions are already defined. Your `f` must call every one of them, and must not define them again.
+```python
+{{ helpers | join("\\n\\n") }}
+```
+{% endif %}
 Plan the puzzle first. Your answer is two fenced blocks, in this form:
 ```python
 def f(word, counts):
@@ -46,7 +51,9 @@ print(f({{ task.inputs[0] }}))
 ```
 
 {% endfor %}```python
-def f("""
+{% for helper in helpers %}{{ helper }}
+
+{% endfor %}def f("""
 
 # A line up to a comment. Strings are skipped whole, since they may hold a bracket or a `#`.
 ARGUMENTS = r"""((?:'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+"|[^#'"\n])*)"""

@@ -1,0 +1,1 @@
+"""The paper's benchmarks: their data, prompts, official rules and scores."""

@@ -1,0 +1,119 @@
+"""Gets a model's answers to a suite, or reads ready ones."""
+
+import hashlib
+import os
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+import trio
+
+from engine.concurrency import each
+from engine.config import Config
+from engine.errors import AzrError
+from engine.evaluation.suite import Problem
+from engine.evaluation.suites import Loaded
+from engine.files import read_json_lines
+from engine.messages import Completion, Request
+from engine.selfplay.buffer import rng_for
+from engine.selfplay.prompts import Form, whole_line
+from engine.tokenizer import Tokenizer
+
+# By problem id. None stands for a response in which there was no answer.
+Answers = dict[str, list[str | None]]
+_OPEN_SAMPLES = 2048
+_QUESTION = Form("{{ question }}", whole_line)
+
+
+class Line(msgspec.Struct, omit_defaults=True):
+    """`question` is a digest, by which a saved answer is known to be to the same question."""
+
+    id: str | int
+    answer: str | int | float | None
+    suite: str | None = None
+    question: str | None = None
+    response: str | None = None
+
+
+def read_answers(path: Path, loaded: Loaded) -> Answers:
+    """Every problem must have one, so that a score is never of a part by mistake."""
+    answers: Answers = {problem.id: [] for problem in loaded.problems}
+    for place, line in read_json_lines(path, Line):
+        if line.suite in (None, loaded.suite.name):
+            if str(line.id) in answers:
+                answers[str(line.id)].append(None if line.answer is None else str(line.answer))
+            elif not loaded.partial:
+                example = loaded.problems[0].id
+                raise AzrError(
+                    f"{place}: {loaded.suite.name} has no problem {line.id}. Its ids are like {example}."
+                )
+    if missing := [name for name, given in answers.items() if not given]:
+        raise AzrError(
+            f"{path} has no answer to {len(missing)} of the {len(answers)} problems, such as {missing[0]}. "
+            "Give null for a problem that went unanswered, or pass --limit."
+        )
+    return answers
+
+
+@dataclass
+class Answerer:
+    config: Config
+    tokenizer: Tokenizer
+    context: int
+    sample: Callable[[Request], Awaitable[list[Completion]]]
+
+    async def answer(self, loaded: Loaded, saved: Path | None = None) -> Answers:
+        """Adds each answer to `saved` as it comes, and asks for none that is there already."""
+        count, suite = self.config.evaluation.samples, loaded.suite
+        known: dict[tuple[str, str | None], list[str | None]] = defaultdict(list)
+        for line in _saved_lines(saved):
+            known[str(line.id), line.question].append(None if line.answer is None else str(line.answer))
+        limiter = trio.CapacityLimiter(max(1, _OPEN_SAMPLES // count))
+
+        async def ask(problem: Problem) -> list[str | None]:
+            digest = hashlib.sha256(problem.question.encode()).hexdigest()[:16]
+            answers = known[problem.id, digest]
+            if len(answers) < count:
+                async with limiter:
+                    responses = await self._respond(problem, suite.max_tokens, len(answers), count)
+                fresh = [suite.extract(response) for response in responses]
+                lines = [
+                    Line(problem.id, a, suite.name, digest, r) for a, r in zip(fresh, responses, strict=True)
+                ]
+                file.write(msgspec.json.Encoder().encode_lines(lines))
+                answers += fresh
+            return answers[:count]
+
+        with (saved or Path(os.devnull)).open("ab", buffering=0) as file:
+            answers = await each(ask, loaded.problems)
+        return {problem.id: given for problem, given in zip(loaded.problems, answers, strict=True)}
+
+    async def _respond(self, problem: Problem, max_tokens: int, first: int, count: int) -> list[str]:
+        settings = self.config.evaluation
+        thinks = self.config.selfplay.style == "reasoning"
+        prompt = await self.tokenizer.encode(
+            *(_QUESTION.render(question=problem.question) if thinks else (problem.question, ""))
+        )
+        room = min(settings.max_tokens or max_tokens, self.context - len(prompt) - 2)
+        if room < 1:
+            return [""] * (count - first)
+        request = Request(
+            prompt=prompt,
+            n=count - first,
+            max_tokens=room,
+            temperature=settings.temperature if count > 1 else 0,
+            top_p=settings.top_p if count > 1 else 1,
+            # A base model would go on to invent the next turn.
+            stop=("</answer>",) if self.tokenizer.chat else ("</answer>", "\nUser:"),
+            step=-1,  # Publishing waits for these, so they go first.
+            seed=rng_for(self.config.seed, "evaluation", problem.id, first).getrandbits(63),
+        )
+        return [self.tokenizer.decode(completion.tokens) for completion in await self.sample(request)]
+
+
+def _saved_lines(path: Path | None) -> Iterator[Line]:
+    if path and path.exists():
+        os.truncate(path, path.read_bytes().rfind(b"\n") + 1)  # A kill may have cut the last line short.
+        yield from (line for _, line in read_json_lines(path, Line))

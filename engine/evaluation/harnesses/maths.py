@@ -1,0 +1,45 @@
+"""Compares pairs of a gold answer and a model's with Math-Verify. One that runs out of time is wrong."""
+
+import json
+import signal
+import sys
+
+import math_verify
+
+
+class OutOfTime(BaseException):
+    """Not an Exception, which Math-Verify would catch."""
+
+
+class Witness:
+    """The last finder on the import path. It notes what failed to load, which Math-Verify would hide."""
+
+    def __init__(self) -> None:
+        self.missing: list[str] = []
+
+    def find_spec(self, name: str, *_: object) -> None:
+        if name.startswith(("sympy.", "mpmath.", "latex2sympy2_extended.")):
+            self.missing.append(name)
+
+
+def interrupt(*_: object) -> None:
+    raise OutOfTime
+
+
+def f(arguments: str) -> list[bool]:
+    seconds, pairs = json.loads(arguments)
+    signal.signal(signal.SIGPROF, interrupt)
+    witness, verdicts = Witness(), []
+    sys.meta_path.append(witness)
+    for pair in pairs:
+        try:
+            signal.setitimer(signal.ITIMER_PROF, seconds)
+            gold, answer = (math_verify.parse(f"\\boxed{{{text}}}", parsing_timeout=None) for text in pair)
+            right = math_verify.verify(gold, answer, timeout_seconds=None)
+            signal.setitimer(signal.ITIMER_PROF, 0)
+        except OutOfTime:
+            right = False
+        verdicts.append(bool(right))
+    if witness.missing:
+        raise ImportError(f"cannot load {witness.missing[0]}")
+    return verdicts

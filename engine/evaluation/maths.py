@@ -1,0 +1,103 @@
+"""The six math suites: the final answer is extracted, and Math-Verify compares it with the gold one."""
+
+import re
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from engine.concurrency import each
+from engine.errors import AzrError
+from engine.evaluation.suite import Attempt, Problem, Suite, final_part, run_harness
+from sandbox import Sandbox
+
+_SECONDS = 3  # for each comparison
+_TOGETHER = 32  # comparisons in one job, since the LaTeX parser is slow until it has warmed up
+_NUMBER = re.compile(r"-?\d[\d,]*(?:\.\d+)?")
+_CONTROL = ("\\frac{1}{2}", "0.5")
+# sympy loads some of its parts only when they are first used.
+_MODULES = (
+    "math_verify",
+    "sympy.physics.units",
+    "sympy.tensor.tensor",
+    "sympy.sets.setexpr",
+    "sympy.combinatorics",
+)
+
+
+def boxed(text: str) -> str | None:
+    """What the last \\boxed holds."""
+    _, found, rest = text.rpartition("\\boxed")
+    if found and rest.lstrip().startswith("{"):
+        depth = 0
+        for brace in re.finditer(r"\\.|[{}]", rest):
+            depth += {"{": 1, "}": -1}.get(brace[0], 0)
+            if not depth:
+                return rest[rest.index("{") + 1 : brace.start()].strip() or None
+    return None
+
+
+def _extract(response: str) -> str | None:
+    """A boxed answer, or a short one in answer tags, or else the last number."""
+    final = final_part(response).strip()
+    if answer := boxed(final) or boxed(response):
+        return answer
+    if (
+        "</answer>" in response
+        and final
+        and not re.search(r"\n|(?<![\\a-z])[a-z]{3,} ", final, re.IGNORECASE)
+    ):
+        return final.strip("$.")
+    return next((number.replace(",", "") for number in reversed(_NUMBER.findall(final))), None)
+
+
+def _problem(row: dict[str, Any], number: int) -> Problem:
+    if "final_answer" in row:
+        gold = row["final_answer"][0].replace("$", "").strip()
+    else:
+        gold = str(row["answer"]) if "answer" in row else boxed(row["solution"])
+    if not gold:
+        raise ValueError("it has no answer")
+    name = next((row[key] for key in ("unique_id", "id", "idx") if key in row), number)
+    text = row["problem"] if "problem" in row else row["question"]
+    return Problem(str(name), f"{text}\n\nPut your final answer in \\boxed{{}}.", gold)
+
+
+async def _grade(box: Sandbox, attempts: Sequence[Attempt]) -> list[bool]:
+    pairs = [(problem.checks, answer) for problem, answer in attempts]
+    batches = [pairs[start : start + _TOGETHER] for start in range(0, len(pairs), _TOGETHER)]
+    return [verdict for verdicts in await each(partial(_compare, box), batches) for verdict in verdicts]
+
+
+async def _compare(box: Sandbox, pairs: Sequence[tuple[str, str]]) -> list[bool]:
+    """An answer that brings its job down is found by halving, and is wrong."""
+    result = await run_harness(box, "maths", _SECONDS * (len(pairs) + 3), _SECONDS, [_CONTROL, *pairs])
+    if result.text.startswith(("ImportError", "ModuleNotFoundError")) or result.text.startswith("[False"):
+        raise AzrError(f"Math-Verify does not work in this sandbox ({' '.join(box.layers)}): {result.text}")
+    if isinstance(result.value, list) and len(result.value) == len(pairs) + 1:
+        return [verdict is True for verdict in result.value[1:]]
+    if len(pairs) == 1:
+        return [False]
+    return await _compare(box, pairs[: len(pairs) // 2]) + await _compare(box, pairs[len(pairs) // 2 :])
+
+
+MATH_SUITES = [
+    Suite(
+        name=name,
+        average="math",
+        hub=hub,
+        files=(f"{folder}/*.jsonl", f"{folder}/*.parquet"),
+        problem=_problem,
+        extract=_extract,
+        grade=_grade,
+        modules=_MODULES,
+        max_tokens=16000,
+    )
+    for name, hub, folder in (
+        ("math500", "HuggingFaceH4/MATH-500", "**"),
+        ("aime24", "HuggingFaceH4/aime_2024", "**"),
+        ("aime25", "math-ai/aime25", "**"),
+        ("amc23", "math-ai/amc23", "**"),
+        ("minerva", "math-ai/minervamath", "**"),
+        ("olympiadbench", "Hothan/OlympiadBench", "**/OE_TO_maths_en_COMP"),
+    )
+]

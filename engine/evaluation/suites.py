@@ -1,0 +1,80 @@
+"""Every suite by name, and its problems from a file or from the hub."""
+
+import importlib.util
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from engine.config_file import suggest
+from engine.errors import AzrError, require
+from engine.evaluation.evalplus import HUMANEVAL, MBPP
+from engine.evaluation.execution import CRUXEVAL_I, CRUXEVAL_O, LIVECODEBENCH_EXECUTION
+from engine.evaluation.livecodebench import LIVECODEBENCH
+from engine.evaluation.maths import MATH_SUITES
+from engine.evaluation.suite import Problem, Suite
+from engine.files import read_json_lines
+
+_CODE = (CRUXEVAL_I, CRUXEVAL_O, LIVECODEBENCH_EXECUTION, HUMANEVAL, MBPP, LIVECODEBENCH)
+SUITES = {suite.name: suite for suite in (*_CODE, *MATH_SUITES)}
+
+
+class Loaded(msgspec.Struct):
+    """`partial`: the suite may have more problems than these."""
+
+    suite: Suite
+    problems: list[Problem]
+    partial: bool = False
+
+
+def load_suite(entry: str, limit: int | None = None) -> Loaded:
+    """`entry` is NAME, or NAME=FILE."""
+    name, _, file = entry.partition("=")
+    if name not in SUITES:
+        raise AzrError(f"There is no suite {name}.{suggest(name, list(SUITES))}")
+    suite = SUITES[name]
+    for module in suite.modules:
+        if not importlib.util.find_spec(package := module.partition(".")[0]):
+            require(package, "eval")
+    rows = (row for path in ([Path(file)] if file else _download(suite)) for row in _rows(path))
+    problems: dict[str, Problem] = {}
+    for number, (place, row) in enumerate(islice(rows, limit)):
+        try:
+            problem = suite.problem(row, number)
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            cause = f"it lacks the field {error}" if isinstance(error, KeyError) else error
+            raise AzrError(f"{place} is not a problem of {name}: {cause}.") from None
+        if problems.setdefault(problem.id, problem) is not problem:
+            raise AzrError(f"{place} repeats the id {problem.id}.")
+    if not problems:
+        raise AzrError(f"{file or suite.hub} holds no problem.")
+    return Loaded(suite, list(problems.values()), next(rows, None) is not None)
+
+
+def _rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    if path.suffix != ".parquet":
+        return read_json_lines(path, dict[str, Any])
+    rows = require("pyarrow.parquet", "eval").read_table(path.expanduser()).to_pylist()
+    return ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
+
+
+def _download(suite: Suite) -> list[Path]:
+    import huggingface_hub
+
+    for choice in suite.files:
+        patterns = choice.split("|")
+        try:
+            wanted = [pattern.replace("**/", "*") for pattern in patterns]
+            folder = Path(
+                huggingface_hub.snapshot_download(suite.hub, repo_type="dataset", allow_patterns=wanted)
+            )
+        except Exception as error:  # the hub's errors have no common base
+            cause = str(error).strip().partition("\n")[0]
+            raise AzrError(
+                f"Cannot download {suite.hub}: {cause} Name a file instead: {suite.name}=FILE."
+            ) from None
+        if files := sorted(file for pattern in patterns for file in folder.glob(pattern)):
+            return files
+    raise AzrError(f"{suite.hub} has no file that azr knows. Name one instead: {suite.name}=FILE.")

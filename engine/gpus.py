@@ -1,0 +1,56 @@
+"""The node's GPUs, as NVML reports them, and their makers' figures."""
+
+import os
+from typing import Any
+
+import pynvml
+from msgspec import Struct
+
+
+class Card(Struct, frozen=True):
+    """From the datasheet: memory in bytes, dense bf16 FLOP/s, and memory bandwidth in bytes a second."""
+
+    memory: float
+    flops: float
+    bandwidth: float
+
+
+# A card's name is matched against these in order.
+CARDS = {
+    "H200": Card(141e9, 989e12, 4.8e12),
+    "H100 PCIe": Card(80e9, 756e12, 2.0e12),
+    "H100": Card(80e9, 989e12, 3.35e12),
+    "A100": Card(80e9, 312e12, 2.04e12),
+    "A800": Card(80e9, 312e12, 2.04e12),
+}
+
+
+class Gpu(Struct):
+    """`id` is what CUDA_VISIBLE_DEVICES calls it."""
+
+    id: str
+    name: str
+    memory: int
+    handle: Any
+
+    @property
+    def card(self) -> Card | None:
+        return next((card for name, card in CARDS.items() if name in self.name), None)
+
+
+def visible_gpus() -> list[Gpu]:
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return []
+    present = ",".join(map(str, range(pynvml.nvmlDeviceGetCount())))
+    named = [name.strip() for name in os.environ.get("CUDA_VISIBLE_DEVICES", present).split(",")]
+    return [_look_up(name) for name in named if name not in ("", "-1")]
+
+
+def _look_up(name: str) -> Gpu:
+    by_index = name.isdecimal()
+    handle = (
+        pynvml.nvmlDeviceGetHandleByIndex(int(name)) if by_index else pynvml.nvmlDeviceGetHandleByUUID(name)
+    )
+    return Gpu(name, pynvml.nvmlDeviceGetName(handle), pynvml.nvmlDeviceGetMemoryInfo(handle).total, handle)

@@ -1,0 +1,92 @@
+"""Writes and reads the learner's state with torch.distributed.checkpoint, on any number of ranks."""
+
+import warnings
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from pathlib import Path
+from threading import Thread
+
+import torch
+import torch.distributed as dist
+from safetensors import SafetensorError
+from torch import Tensor
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.filesystem import FileSystemReader
+from torch.distributed.checkpoint.metadata import TensorStorageMetadata
+from torch.distributed.checkpoint.state_dict_loader import load
+from torch.distributed.checkpoint.state_dict_saver import async_save, save
+
+from engine.errors import AzrError
+from engine.learning.publishing import write_model
+from engine.learning.trainer import MASTER, Trainer
+from engine.messages import LearnerSetup, Saved
+
+
+class Checkpoints:
+    """Restores the trainer on being made. `group` is its own, since it is used while the next step trains.
+
+    A checkpoint counts only once the engine has renamed its folder.
+    """
+
+    def __init__(
+        self, trainer: Trainer, setup: LearnerSetup, report: Callable[[Saved], None], group: dist.ProcessGroup
+    ) -> None:
+        self._trainer, self._report, self._group = trainer, report, group
+        self._folder, self._latest = Path(setup.checkpoints), setup.version
+        self._writer: Thread | None = None
+        if setup.resume:
+            try:
+                load(trainer.state(), checkpoint_id=setup.resume, process_group=group)
+            except CheckpointException as error:
+                raise AzrError(
+                    f"Cannot read {setup.resume}: {_cause(error)}. Remove it to resume from the one before."
+                ) from None
+
+    def save(self, version: int, background: bool) -> None:
+        """In the background it costs a copy of the state in host memory."""
+        if self._writer is not None:
+            self._writer.join()
+        if version == self._latest:
+            return
+        self._latest, folder = version, self._folder / f"partial-{version}"
+        state, snapshot = self._trainer.state(), self._trainer.snapshot()
+        if background:
+            future = async_save(state, checkpoint_id=folder, process_group=self._group)
+            assert isinstance(future, Future)
+            self._writer = Thread(target=self._finish, args=(future.result, snapshot, version, folder))
+            self._writer.start()
+        else:
+            write = partial(save, state, checkpoint_id=folder, process_group=self._group)
+            self._finish(write, snapshot, version, folder)
+
+    def _finish(
+        self, write: Callable[[], object], snapshot: dict[str, Tensor], version: int, folder: Path
+    ) -> None:
+        try:
+            write()
+            if snapshot:
+                write_model(snapshot, folder)
+        except (CheckpointException, SafetensorError, OSError) as error:
+            self._report(Saved(version, str(folder), _cause(error)))
+        else:
+            self._report(Saved(version, str(folder), None))
+
+
+def read_weights(checkpoint: Path, dtype: torch.dtype) -> dict[str, Tensor]:
+    """A checkpoint's master weights, whole, in one process."""
+    stored = FileSystemReader(checkpoint).read_metadata().state_dict_metadata
+    state = {
+        key: torch.empty(entry.size, dtype=dtype)
+        for key, entry in stored.items()
+        if key.endswith(MASTER) and isinstance(entry, TensorStorageMetadata)
+    }
+    with warnings.catch_warnings(action="ignore"):  # that there is no process group
+        load(state, checkpoint_id=checkpoint, no_dist=True)
+    return {key.removesuffix(MASTER): tensor for key, tensor in state.items()}
+
+
+def _cause(error: BaseException) -> str:
+    if isinstance(error, CheckpointException):
+        error, _ = next(iter(error.failures.values()))
+    return str(error).partition("\n")[0].rstrip(".")

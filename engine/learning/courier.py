@@ -1,0 +1,75 @@
+"""A process that broadcasts each published version to one SGLang server, a bucket at a time.
+
+It is apart from the learner so that a server that hangs in a broadcast stalls no rank and no other server.
+"""
+
+import math
+import socket
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from safetensors import safe_open
+from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
+
+from engine.link import Port, run_child
+from engine.messages import Bucket, CourierSetup, Weights
+from engine.model import pick_device
+
+BUCKET_VALUES = 1 << 28  # 512 MiB, which the server must have free beside its cache
+_PATIENCE = timedelta(days=1)  # The fleet has the deadline, and ends this process.
+
+
+def main() -> None:
+    port: Port[Weights] = Port(CourierSetup, Weights)
+    device = pick_device()
+    group = _open_group(port, device)
+    while True:
+        with safe_open(Path(port.inbox.get().folder) / "model.safetensors", "pt") as file:
+            buckets = fill_buckets({name: file.get_slice(name).get_shape() for name in file.offset_keys()})
+            port.send(buckets)
+            for bucket in buckets:
+                flat = torch.cat([file.get_tensor(name).flatten().to(device) for name in bucket])
+                group.broadcast(flat.view(torch.uint8), 0).wait()
+                if flat.is_cuda:
+                    torch.cuda.synchronize()
+
+
+def fill_buckets(shapes: Bucket, limit: int = BUCKET_VALUES) -> list[Bucket]:
+    """Only a lone tensor may pass the limit."""
+    buckets: list[Bucket] = []
+    room = 0
+    for name, shape in shapes.items():
+        if math.prod(shape) > room:
+            buckets.append({})
+            room = limit
+        buckets[-1][name] = shape
+        room -= math.prod(shape)
+    return buckets
+
+
+def _open_group(port: Port[Weights], device: torch.device) -> Any:
+    setup: CourierSetup = port.setup
+    listener = socket.create_server((setup.host, 0))  # or the store would listen on every interface
+    number = listener.getsockname()[1]
+    store: Store = TCPStore(
+        setup.host,
+        number,
+        setup.size,
+        True,
+        _PATIENCE,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
+    port.send(number)
+    for prefix in (setup.group, f"{setup.group}/", f"{device.type}/"):  # as torch names them on the server
+        store = PrefixStore(prefix, store)
+    if device.type == "cuda":
+        return dist.ProcessGroupNCCL(store, 0, setup.size, dist.ProcessGroupNCCL.Options())
+    return dist.ProcessGroupGloo(store, 0, setup.size, _PATIENCE)
+
+
+if __name__ == "__main__":
+    run_child(main)

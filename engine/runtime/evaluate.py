@@ -1,0 +1,118 @@
+"""`azr eval`: scores a model, a run or ready answers."""
+
+import hashlib
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import structlog
+
+from engine import config_file
+from engine.concurrency import background
+from engine.config import Config
+from engine.errors import AzrError
+from engine.evaluation.answers import Answerer, Answers, read_answers
+from engine.evaluation.scores import averages, score
+from engine.evaluation.suites import Loaded, load_suite
+from engine.gpus import visible_gpus
+from engine.messages import Completion, Request, Weights
+from engine.monitor.progress import Progress
+from engine.runtime.model_folder import fetch
+from engine.runtime.placement import place
+from engine.runtime.restarts import Restarts
+from engine.runtime.samplers import Samplers
+from engine.shape import Shape
+from engine.store import database
+from engine.tokenizer import Tokenizer
+from sandbox import usable_cores
+
+
+class Evaluation:
+    """`note` takes a line for the user that is no result."""
+
+    def __init__(
+        self,
+        model: str | None,
+        entries: Sequence[str],
+        overrides: Sequence[str],
+        out: Path,
+        note: Callable[[str], None],
+    ) -> None:
+        structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
+        self._model, self._out, self._note = model, out, note
+        # A run is asked in the style that it was trained in, and so is its baseline.
+        stored = database.read_settings(Path(model)) if model and _is_run(model) else {}
+        style = {
+            key: stored[key] for key in ("selfplay.style", "selfplay.chat") if stored.get(key) is not None
+        }
+        self._config = config_file.build({"model": model or "none", **style}, overrides)
+        self._suites = [load_suite(entry, self._config.evaluation.limit) for entry in entries]
+
+    async def results(self, ready: Path | None, baseline: str | None) -> list[dict[str, Any]]:
+        if (self._model is None) == (ready is None):
+            raise AzrError("Name either a model or a run to score, or a file of --answers.")
+        ours = (
+            [read_answers(ready, loaded) for loaded in self._suites]
+            if ready
+            else await self._ask(str(self._model))
+        )
+        theirs = await self._ask(baseline) if baseline else None
+        results, settings = [], self._config.sandbox
+        for index, loaded in enumerate(self._suites):
+            base = await score(loaded, theirs[index], settings) if theirs else None
+            results.append((await score(loaded, ours[index], settings)).figures(base))
+        return [*results, *averages(results)]
+
+    async def _ask(self, name: str) -> list[Answers]:
+        config, model = self._config, fetch(str(Path(name) / "model") if _is_run(name) else name)
+        folder = self._folder(name, model, config)
+        self._note(f"Answers of {name} are kept in {folder}")
+        gpus = [] if config.device == "cpu" else [gpu.id for gpu in visible_gpus()]
+        placement, progress = place(config, 0, gpus, usable_cores()), Progress(0)
+        progress.stage = "evaluating"
+
+        async def sample(request: Request) -> list[Completion]:
+            with progress.busy["sampler"]:
+                return await sampler.sample(request)
+
+        answerer = Answerer(config, Tokenizer(model, config.selfplay.chat), Shape.read(model).context, sample)
+        with tempfile.TemporaryDirectory() as scratch:
+            samplers = Samplers(
+                config, model, placement, folder, Path(scratch), progress, Restarts(config.max_restarts)
+            )
+            async with background(lambda: progress.watch(config.stall_seconds)), samplers.open() as sampler:
+                if config.sampler.backend == "sglang":  # The built-in sampler starts with the model's own.
+                    await sampler.load(Weights(0, str(model), {}))
+                return [await answerer.answer(loaded, _file(folder, loaded)) for loaded in self._suites]
+
+    def _folder(self, name: str, model: Path, config: Config) -> Path:
+        """Its name depends on all that shapes an answer, so that saved ones are never mixed up."""
+        weights = [
+            (file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in model.glob("*.safetensors")
+        ]
+        play, settings = config.selfplay, config.evaluation
+        sampling = settings.samples, settings.temperature, settings.top_p, settings.max_tokens
+        identity = (
+            str(model),
+            sorted(weights),
+            sampling,
+            play.style,
+            play.chat,
+            config.seed,
+            config.sampler.backend,
+        )
+        folder = (
+            self._out
+            / f"{Path(name).resolve().name}-{hashlib.sha256(repr(identity).encode()).hexdigest()[:8]}"
+        )
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder
+
+
+def _is_run(name: str) -> bool:
+    return (Path(name) / database.NAME).is_file()
+
+
+def _file(folder: Path, loaded: Loaded) -> Path:
+    return folder / f"{loaded.suite.name}.jsonl"

@@ -1,0 +1,72 @@
+"""All that can be read and checked before a process starts, so that a mistake leaves no run directory."""
+
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from engine.config import Config
+from engine.errors import AzrError
+from engine.evaluation.suites import load_suite
+from engine.gpus import visible_gpus
+from engine.monitor.oversight import Screen
+from engine.planning import memory
+from engine.planning.split import default_ranks
+from engine.runtime.model_folder import check_context, fetch
+from engine.runtime.placement import place
+from engine.runtime.snapshots import fit_in_memory, snapshots_bytes
+from engine.selfplay.batches import Scorer
+from engine.selfplay.kinds import KINDS
+from engine.selfplay.plugins import load_kinds
+from engine.selfplay.task_file import read_tasks
+from engine.shape import Shape
+from engine.tokenizer import Tokenizer
+from sandbox import usable_cores
+
+
+class Preflight:
+    """`config` is the given one, with `learner.ranks` settled."""
+
+    def __init__(self, config: Config) -> None:
+        self.kinds = load_kinds(config.selfplay)
+        Scorer(config)
+        named = config.selfplay.seed_file or ()
+        files = [named] if isinstance(named, str) else named
+        self.seeds = [entry for file in files for entry in read_tasks(Path(file), KINDS | self.kinds)]
+        self.screen = Screen(config.oversight)
+        self.suites = [load_suite(entry, config.evaluation.limit) for entry in config.evaluation.suites]
+
+        self.model = fetch(config.model)
+        self.shape = Shape.read(self.model)
+        check_context(self.shape, config.selfplay.longest)
+        self.tokenizer = Tokenizer(self.model, config.selfplay.chat)
+
+        self.gpus = [] if config.device == "cpu" else visible_gpus()
+        self.ranks = config.learner.ranks or default_ranks(config, self.shape, self.gpus)
+        self.config = replace(config, learner=replace(config.learner, ranks=self.ranks))
+        self.placement = place(config, self.ranks, [gpu.id for gpu in self.gpus], usable_cores())
+        if self.gpus:
+            self._check_memory(min(gpu.memory for gpu in self.gpus))
+        self.in_memory = fit_in_memory(config, self.shape)
+
+    @property
+    def disk_bytes(self) -> int:
+        """The checkpoints kept and one being written, each side of a swap of `model/`, and any snapshots."""
+        settings = self.config.checkpoint
+        count = min(settings.keep + 1, -(-self.config.steps // settings.every) + 1)
+        snapshots = 0 if self.in_memory else snapshots_bytes(self.config, self.shape)
+        return count * memory.checkpoint_bytes(self.shape) + 2 * memory.snapshot_bytes(self.shape) + snapshots
+
+    @property
+    def peak_flops(self) -> float | None:
+        card = self.gpus[-1].card if self.gpus else None
+        return card.flops * self.ranks if card else None
+
+    def _check_memory(self, capacity: int) -> None:
+        settings, longest = self.config.learner, self.config.selfplay.longest
+        if not memory.fits(self.shape, settings, self.ranks, longest, capacity):
+            needed = sum(memory.rank_bytes(self.shape, settings, self.ranks, longest).values())
+            raise AzrError(
+                f"On {self.ranks} ranks the learner needs {needed / memory.USABLE / 1e9:.0f} GB of each "
+                f"GPU, which has {capacity / 1e9:.0f}. Raise learner.ranks, lower learner.micro_batch_tokens"
+                " or train a smaller model."
+            )

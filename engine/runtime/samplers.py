@@ -1,0 +1,148 @@
+"""Starts the samplers, or attaches to them."""
+
+import os
+import resource
+import secrets
+import socket
+import sys
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import trio
+
+from engine.concurrency import background
+from engine.config import Config
+from engine.errors import AzrError, Died
+from engine.messages import SamplerSetup
+from engine.monitor.progress import Progress
+from engine.runtime.children import Children, python_module
+from engine.runtime.placement import Placement, Seat
+from engine.runtime.restarts import Restarts
+from engine.sampling import Sampler
+from engine.sampling.builtin.client import BuiltinSampler, Reply
+from engine.sampling.sglang import broadcast
+from engine.sampling.sglang.fleet import Fleet, Member
+from engine.sampling.sglang.http import Client
+from engine.sampling.sglang.server import Server
+
+# The key stays off the command line, where every user of the node could read it.
+_LAUNCH = (
+    "import os, runpy, sys; sys.argv += ['--api-key', os.environ.pop('AZR_SERVER_KEY')]; "
+    "runpy.run_module(sys.argv.pop(1), run_name='__main__', alter_sys=True)"
+)
+
+
+@dataclass
+class Samplers:
+    config: Config
+    model: Path
+    placement: Placement
+    logs: Path
+    scratch: Path
+    progress: Progress
+    restarts: Restarts
+
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[Sampler]:
+        """Yields at once, while the samplers start. SGLang servers serve only after a first `load`."""
+        settings = self.config.sampler
+        async with background() as nursery:
+            if settings.backend == "builtin":
+                children = Children(nursery, self.logs)
+                link = await children.link(SamplerSetup(self.config, str(self.model)), Reply)
+                command = [*python_module("engine.sampling.builtin"), link.address]
+                await children.start("sampler", command, self.placement.samplers[0].env())
+                builtin = BuiltinSampler(link)
+                nursery.start_soon(builtin.listen)
+                yield builtin
+                return
+            # Each open request holds a descriptor, and there may be thousands.
+            _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+            places = {
+                f"sglang-server-{i}": place
+                for i, place in enumerate(settings.urls or self.placement.samplers)
+            }
+            members = [Member(name, partial(self._life, name, place)) for name, place in places.items()]
+            self._fleet = Fleet(
+                members, settings.patience_seconds, self.restarts.spend, self.progress.count_retry
+            )
+            for member in members:
+                nursery.start_soon(self._fleet.tend, member)
+            yield self._fleet
+
+    @asynccontextmanager
+    async def _life(self, name: str, place: object, veteran: bool) -> AsyncIterator[Server]:
+        async with background() as nursery:
+            children, key = Children(nursery, self.logs), None
+            if isinstance(place, Seat):
+                key = secrets.token_hex(16)
+                place = await self.start_sglang(children, name, place, key)
+            async with aclosing(Client(str(place), key)) as client:
+                server, self.progress.servers[name] = Server(client), client.url
+                await self._wait_for(server, veteran)
+                if self.config.sampler.sync == "broadcast":
+                    await self._start_courier(children, name, server)
+                yield server
+
+    async def _wait_for(self, server: Server, veteran: bool) -> None:
+        """A server that azr started has a supervisor. Any other may stay away while the rest can serve."""
+        patience = self.config.sampler.patience_seconds
+        deadline = trio.current_time() + patience
+        while True:
+            with trio.move_on_after(patience):
+                if await server.answers("model_info"):
+                    return
+            if not self.config.sampler.urls or (veteran and any(m.weights for m in self._fleet.members)):
+                deadline = trio.current_time() + patience
+            elif trio.current_time() > deadline:
+                raise AzrError(
+                    f"No SGLang server answers at {server.url}. Start it, or correct sampler.urls."
+                )
+            await trio.sleep(0.25)
+
+    async def _start_courier(self, children: Children, name: str, server: Server) -> None:
+        gpus = self.placement.learner.gpus
+        seat = Seat(gpus and [gpus[list(self.progress.servers).index(name) % len(gpus)]], threads=1)
+        with trio.move_on_after(5 * self.config.sampler.patience_seconds):
+            setup = await broadcast.prepare(server.client)
+            link = await children.link(setup, broadcast.CourierReply)
+            command = [*python_module("engine.learning.courier"), link.address]
+            await children.start(
+                f"courier-of-{name}", command, seat.env(loopback=setup.host.startswith("127."))
+            )
+            await broadcast.join(server.client, link, setup, "nccl" if gpus else "gloo")
+            server.transfer = partial(broadcast.transfer, server.client, link)
+            return
+        raise Died(f"SGLang at {server.url} did not join the broadcast. It must be able to reach this node.")
+
+    async def start_sglang(self, children: Children, name: str, seat: Seat, key: str) -> str:
+        """Returns the server's URL, at which it answers once it has loaded."""
+        config = self.config
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        python = await trio.Path(config.sampler.python or sys.executable).expanduser()
+        env = seat.env() | {
+            "AZR_SERVER_KEY": key,
+            # The default rendezvous is a TCP store that listens on every interface.
+            "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{self.scratch / name}-{port}",
+            # SGLang builds kernels with programs from its own environment, such as ninja.
+            "PATH": os.pathsep.join([str((await python.absolute()).parent), *os.get_exec_path()]),
+        }
+        flags = f"--host 127.0.0.1 --port {port} --dtype bfloat16 --grammar-backend none --log-level warning"
+        flags += f" --enable-priority-scheduling --enable-metrics --tp-size {config.sampler.tensor_parallel}"
+        if not seat.gpus:
+            env["SGLANG_USE_CPU_ENGINE"] = "1"
+            flags += (
+                " --device cpu --attention-backend torch_native --sampling-backend pytorch --sleep-on-idle"
+            )
+            flags += " --disable-overlap-schedule --max-running-requests 64"
+            flags += f" --max-total-tokens {max(16384, 2 * config.selfplay.longest)}"
+        elif seat.shared:
+            flags += " --mem-fraction-static 0.3"
+        command = [str(python), "-P", "-c", _LAUNCH, "sglang.launch_server", "--model-path", str(self.model)]
+        await children.start(name, [*command, *flags.split(), *config.sampler.flags], env)
+        return f"http://127.0.0.1:{port}"

@@ -1,0 +1,1 @@
+"""SGLang, spoken to over HTTP and never imported: one server, a fleet of them, and weights by broadcast."""

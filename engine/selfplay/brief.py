@@ -1,0 +1,59 @@
+"""What the proposer is shown, and what its proposal takes over from that."""
+
+import re
+from random import Random
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from engine.config import SelfPlay
+from engine.selfplay.buffer import Pools
+from engine.selfplay.judge import Reason, Rejected
+from engine.selfplay.task import Kind, Task
+
+_MOST_HELPERS = 3
+_CALL_OF_F = re.compile(r"(?<![\w.])f(?=\s*\()")
+
+
+class Brief(Struct):
+    """`helpers` are earlier programs, renamed g_0 onward, that a composite proposal must call."""
+
+    kind: Kind
+    references: list[Task]
+    helpers: list[str] = []
+
+    def shorten(self) -> None:
+        """Drops the longest reference. The identity task, with no helpers, is known to fit."""
+        if self.references in ([], [self.kind.identity]):
+            self.helpers = []
+            return
+        self.references.remove(max(self.references, key=lambda task: len(repr(task))))
+        self.references = self.references or [self.kind.identity]
+
+    def complete(self, draft: Task | None) -> Task:
+        """Raises `Rejected` if the proposal could not be read, or ignores a helper."""
+        if draft is None:
+            raise Rejected(Reason.FORMAT)
+        if self.kind.builds_on:
+            return replace(draft, program=self.references[0].program)
+        for name in (f"g_{index}" for index in range(len(self.helpers))):
+            called = re.search(rf"^[^#\n]*\b{name}\s*\(", draft.program, re.MULTILINE)
+            if not called or re.search(rf"\bdef\s+{name}\b|\b{name}\s*=(?!=)", draft.program):
+                raise Rejected(Reason.NOT_COMPOSITE)
+        return replace(draft, program="\n\n".join([*self.helpers, draft.program]))
+
+
+def draw_brief(kind: Kind, pools: Pools, settings: SelfPlay, rng: Random) -> Brief:
+    if kind.builds_on:
+        sources = [pools[name] for name in kind.builds_on if pools.get(name)] or [[kind.identity]]
+        [source] = rng.choices(sources, weights=[len(source) for source in sources])
+        return Brief(kind, [rng.choice(source)])
+    pool = pools[kind.name]
+    weights = [task.born + 2 for task in pool] if settings.reference_draw == "recent" and pool else None
+    drawn = rng.sample(pool, min(settings.references, len(pool)), counts=weights)
+    brief = Brief(kind, list(dict.fromkeys(drawn)))
+    if settings.composite_rate and rng.random() < settings.composite_rate:
+        plain = [task.program for task in pool if "def g_0" not in task.program]
+        programs = rng.sample(plain, min(rng.randint(1, _MOST_HELPERS), len(plain)))
+        brief.helpers = [_CALL_OF_F.sub(f"g_{index}", program) for index, program in enumerate(programs)]
+    return brief

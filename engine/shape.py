@@ -1,0 +1,77 @@
+"""The sizes of a dense transformer, and the arithmetic that follows from them."""
+
+import json
+from pathlib import Path
+from typing import Any, Self
+
+from msgspec import Struct
+
+from engine.errors import AzrError
+
+
+class Shape(Struct, frozen=True):
+    layers: int
+    hidden: int
+    mlp: int
+    heads: int
+    key_heads: int
+    head_size: int
+    vocabulary: int
+    tied: bool
+    context: int
+
+    @classmethod
+    def of(cls, config: dict[str, Any]) -> Self:
+        """From the contents of a model's config.json."""
+        hidden, heads = config["hidden_size"], config["num_attention_heads"]
+        return cls(
+            config["num_hidden_layers"],
+            hidden,
+            config["intermediate_size"],
+            heads,
+            config.get("num_key_value_heads") or heads,
+            config.get("head_dim") or hidden // heads,
+            config["vocab_size"],
+            config.get("tie_word_embeddings", False),
+            config["max_position_embeddings"],
+        )
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        try:
+            return cls.of(json.loads((folder / "config.json").read_bytes()))
+        except KeyError as key:
+            raise AzrError(
+                f"{folder}/config.json has no {key}. azr needs a model like Llama or Qwen."
+            ) from None
+
+    @property
+    def layer_parameters(self) -> int:
+        return self.hidden * (2 * (self.heads + self.key_heads) * self.head_size + 3 * self.mlp)
+
+    @property
+    def head_parameters(self) -> int:
+        return self.vocabulary * self.hidden
+
+    @property
+    def parameters(self) -> int:
+        return self.layers * self.layer_parameters + self.head_parameters * (1 if self.tied else 2)
+
+    @property
+    def cached_values(self) -> int:
+        """The numbers in one token's keys and values."""
+        return 2 * self.layers * self.key_heads * self.head_size
+
+    def flops(self, tokens: float, pairs: float, logits: float) -> float:
+        """Of a forward pass in which `pairs` of a query and a key meet, and `logits` rows are made."""
+        per_layer = 2 * self.layer_parameters * tokens + 4 * self.heads * self.head_size * pairs
+        return self.layers * per_layer + 2 * self.head_parameters * logits
+
+
+# From these models' published configs, so that a run can be planned before anything is downloaded.
+QWEN = {
+    "1.5B": Shape(28, 1536, 8960, 12, 2, 128, 151936, True, 32768),
+    "3B": Shape(36, 2048, 11008, 16, 2, 128, 151936, True, 32768),
+    "7B": Shape(28, 3584, 18944, 28, 4, 128, 152064, False, 32768),
+    "14B": Shape(48, 5120, 13824, 40, 8, 128, 152064, False, 32768),
+}

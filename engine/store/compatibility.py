@@ -1,0 +1,26 @@
+"""Which settings may change when a run resumes: those that leave its records and its objective the same."""
+
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+
+from engine.errors import AzrError
+
+_FREE = (
+    *("steps", "max_lag", "device", "stall_seconds", "max_restarts"),
+    *("sampler.*", "checkpoint.*", "metrics.*", "oversight.*", "evaluation.*"),
+    *("learner.ranks", "learner.launcher", "learner.threads", "learner.micro_batch_tokens"),
+    *("learner.recompute", "learner.compile", "learner.max_mismatch", "learner.learning_rate"),
+    *("sandbox.workers", "sandbox.namespaces", "sandbox.landlock"),
+)
+
+
+def changes(run: object, stored: Mapping[str, object], given: Mapping[str, object]) -> dict[str, object]:
+    """The settings that differ. Raises if one of them may not."""
+    changed = {key: value for key, value in given.items() if stored.get(key, value) != value}
+    for key, value in changed.items():
+        if not any(fnmatchcase(key, pattern) for pattern in _FREE):
+            raise AzrError(
+                f"{run} was started with {key} = {stored[key]!r}, and cannot resume with {value!r}. "
+                "Change it back, or choose another --run-dir."
+            )
+    return changed

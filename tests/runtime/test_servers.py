@@ -1,0 +1,87 @@
+"""Whole runs against real SGLang servers."""
+
+import os
+import signal
+from contextlib import aclosing
+
+import psutil
+import pytest
+import trio
+
+from engine.concurrency import background
+from engine.config_file import load
+from engine.messages import Request
+from engine.runtime.children import Children
+from engine.runtime.placement import Seat
+from engine.runtime.samplers import Samplers
+from engine.sampling.sglang.http import API_KEY, Client
+from engine.sampling.sglang.server import Server
+from engine.store.database import read_steps
+from tests.runs import alive, assert_whole, children, read_until, running, sets
+
+pytestmark = pytest.mark.sglang
+KEY = "a-key-that-must-not-be-stored"
+
+
+def test_two_servers_and_two_ranks_train_by_broadcast_through_a_kill_and_a_freeze(
+    lottery, sglang_python, tmp_path
+):
+    settings = (
+        f"sampler.backend=sglang sampler.python={sglang_python} sampler.servers=2 sampler.sync=broadcast"
+    )
+    settings += " sampler.patience_seconds=8 learner.ranks=2 checkpoint.every=1000"
+    with running(lottery, tmp_path, *sets(settings), until="step 1") as engine:
+        listeners = [
+            c for p in filter(alive, engine.family) for c in p.net_connections() if c.status == "LISTEN"
+        ]
+        assert {connection.laddr.ip for connection in listeners} <= {"127.0.0.1", "::1"}
+        killed, frozen = children(engine, "sglang.launch_server")
+        killed.kill()
+        assert "ended by a signal" in read_until(engine, "restarting")
+        read_until(engine, "s  lag")
+        # With the other frozen too, only a server that was started again can finish a step.
+        os.killpg(frozen.pid, signal.SIGSTOP)
+        line = read_until(engine, "restarting")
+        assert "hung" in line or "has not answered" in line
+        before = len(read_steps(tmp_path))
+        read_until(engine, f"step {before + 3}")
+        assert not alive(frozen)
+        engine.family += psutil.Process(engine.pid).children(recursive=True)
+        engine.terminate()
+    assert "with a checkpoint" in engine.message
+    steps = read_steps(tmp_path)
+    assert_whole(tmp_path, len(steps))
+    assert max(step["mismatch"]["lottery/solve"] for step in steps) < 0.2
+
+
+async def test_runs_attach_to_a_server_with_a_key_and_leave_it_serving(
+    azr, lottery, tiny, sglang_python, tmp_path, monkeypatch
+):
+    config = load(str(lottery), ["sampler.backend=sglang", f"sampler.python={sglang_python}"])
+    (tmp_path / "problems.jsonl").write_text('{"id": "a", "code": "f = abs", "input": "1", "output": "1"}')
+    async with background() as nursery:
+        starter = Samplers(config, tiny, None, tmp_path, tmp_path, None, None)
+        url = await starter.start_sglang(Children(nursery, tmp_path), "own", Seat([], 1), KEY)
+        attach = sets(f"sampler.backend=sglang sampler.urls=['{url}']")
+        async with aclosing(Client(url, KEY)) as client:
+            while not await Server(client).answers("model_info"):  # noqa: ASYNC110
+                await trio.sleep(0.25)
+            command = [
+                "eval",
+                tiny,
+                "--suite=cruxeval-o=problems.jsonl",
+                "--set=evaluation.max_tokens=4",
+                *attach,
+            ]
+            assert "refused the key" in (await trio.to_thread.run_sync(azr, *command)).stderr
+            monkeypatch.setenv(API_KEY, KEY)
+            assert "pass@1" in (await trio.to_thread.run_sync(azr, *command)).stdout
+            # The second run finds the first one's weights and version.
+            for sync in ("broadcast", "file"):
+                command = ["train", lottery, "--run-dir", sync, f"--set=sampler.sync={sync}", *attach]
+                result = await trio.to_thread.run_sync(azr, *command)
+                assert (result.returncode, result.stderr) == (0, "")
+                assert read_steps(tmp_path / sync)[0]["mismatch"]["lottery/solve"] < 0.05
+            [sample] = await Server(client).sample(Request(prompt=[1], max_tokens=1))
+    assert sample.versions == [4]
+    assert not [file for file in tmp_path.rglob("*") if file.is_file() and KEY.encode() in file.read_bytes()]

@@ -1,0 +1,129 @@
+"""The real schedule and algorithm on a virtual clock, with stand-ins that take random times."""
+
+from dataclasses import dataclass, field
+from random import Random
+
+import trio
+from trio.testing import MockClock
+
+from engine.config import Config, Rewards, SelfPlay
+from engine.messages import Completion, Published, Update, Weights
+from engine.monitor.progress import Progress
+from engine.runtime.schedule import Schedule
+from engine.selfplay.buffer import Buffers
+from engine.selfplay.episode import Game
+from engine.selfplay.judge import Reason, Rejected
+from engine.selfplay.plugins import load_kinds
+from engine.selfplay.seeding import seed_buffers
+
+
+@dataclass
+class World:
+    """Sampler, judge, tokenizer and learner. What they say depends on the request, and when on `delays`."""
+
+    config: Config
+    delays: Random
+    valid: float = 0.6
+    skipping: bool = False
+    fixed_delay: float | None = None
+    given: list = field(default_factory=list)
+    fits: dict = field(default_factory=dict)
+    version: int = 0
+    trained: int = 0
+    requests: list = field(default_factory=list)  # (request, version served, steps trained) at its start
+    batches: list = field(default_factory=list)  # (step, batch, episodes open) on arrival
+    outcomes: list = field(default_factory=list)
+
+    async def pause(self):
+        await trio.sleep(self.fixed_delay or self.delays.choice([0, 1, 1, 30]) * self.delays.random())
+
+    async def encode(self, text, opening):
+        return list(text.encode())
+
+    def decode(self, ids):
+        return bytes(ids).decode()
+
+    async def sample(self, request):
+        self.requests.append((request, self.version, self.trained))
+        first = self.version
+        await self.pause()
+        rng, prompt = Random(request.seed), self.decode(request.prompt)
+
+        def reply():
+            if prompt.endswith("print(f("):
+                return f"{rng.randrange(3)}))\nprint(f(1))\n"
+            if "assert" not in prompt:
+                flaw = "" if rng.random() < self.valid else "!"
+                return f"x): return {flaw}{rng.randrange(12)}\nprint(f(0))"
+            return rng.choice(["", "0)", "1)", "x): return 0", "0"]) + "\n"
+
+        texts = [list(reply().encode()) for _ in range(request.n)]
+        return [Completion(t, [-1.0] * len(t), [first] + [self.version] * (len(t) - 1), False) for t in texts]
+
+    async def load(self, weights):
+        await self.pause()
+        assert weights.version == self.version + 1
+        self.version = weights.version
+
+    async def outputs(self, program, inputs):
+        await self.pause()
+        if "!" in program or not self.valid:
+            raise Rejected(Reason.FORMAT)
+        return ("0",) * len(inputs)
+
+    def is_data(self, program, arguments):
+        return True
+
+    def matches(self, answer, output):
+        return answer == output
+
+    async def reproduces(self, program, inputs, outputs):
+        await self.pause()
+        return "1" not in inputs
+
+    async def send(self, batch):
+        await self.inbox.send(batch)
+
+    async def learn(self, inbox, versions):
+        async for batch in inbox:
+            self.batches.append((self.trained, batch, self.progress.episodes_open))
+            await self.pause()
+            if batch.last:
+                self.trained += 1
+                update = Update(grad_norm=None if self.skipping else 1, fits=self.fits)
+                await versions.send(Published(Weights(self.trained, "", {}), update))
+            if self.trained == self.config.steps:
+                versions.close()
+
+    async def record(self, outcome):
+        await self.pause()
+        self.outcomes.append(outcome)
+
+    async def main(self):
+        self.progress = Progress(self.config.steps, trio.current_time)
+        self.inbox, inbox = trio.open_memory_channel(1000)
+        versions, self.versions = trio.open_memory_channel(1000)
+        game = Game(self.config.selfplay, self, self, self.sample, (), self.progress.episode_in)
+        kinds = load_kinds(self.config.selfplay)
+        with trio.fail_after(1e6):  # a deadlock jumps straight here
+            self.seeded = await seed_buffers(game, kinds, self.config.seed, self.given)
+            self.buffers = Buffers(self.config, self.seeded.pools)
+            self.seeds = {task.program for tasks in self.seeded.pools.values() for task in tasks}
+            start = trio.current_time()
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self.learn, inbox, versions)
+                await Schedule(
+                    self.config, kinds, game, self.buffers, self, self, self.record, self.progress
+                ).run()
+                self.seconds = trio.current_time() - start
+                nursery.cancel_scope.cancel()
+
+    def run(self):
+        trio.run(self.main, clock=MockClock(autojump_threshold=0))
+        return self
+
+
+def make_config(max_lag, steps=7, seed=0, **play):
+    play = {"batch_size": 3, "probes": 3, "references": 2, "induction_inputs": 2, "seed_rounds": 1} | play
+    selfplay = SelfPlay(style="compact", **play)
+    return Config("none", steps, seed, max_lag, selfplay=selfplay, rewards=Rewards(repeated=-0.75))
