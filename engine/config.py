@@ -103,7 +103,9 @@ class Sampler(Table, frozen=True):
     python: Annotated[str | None, doc("The Python that has SGLang. Unset: the one that runs azr.")] = None
     flags: Annotated[tuple[str, ...], doc("More flags for the SGLang servers that azr starts.")] = ()
     servers: Annotated[Count | None, doc("SGLang servers to start. Unset: fill the spare GPUs.")] = None
-    tensor_parallel: Annotated[Count, doc("GPUs of each SGLang server that azr starts.")] = 1
+    tensor_parallel: Annotated[
+        Count | None, doc("GPUs of each SGLang server. Unset: as `azr plan` picks.")
+    ] = None
     sync: Annotated[Literal["file", "broadcast"], doc("How weights reach SGLang.")] = "file"
     patience_seconds: Annotated[Positive, doc("An SGLang server that is silent this long has hung.")] = 120.0
     max_running: Annotated[Count, doc("builtin: samples decoded together.")] = 128

@@ -1,6 +1,7 @@
 """The sizes of a dense transformer, and the arithmetic that follows from them."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -66,6 +67,12 @@ class Shape(Struct, frozen=True):
         """Of a forward pass in which `pairs` of a query and a key meet, and `logits` rows are made."""
         per_layer = 2 * self.layer_parameters * tokens + 4 * self.heads * self.head_size * pairs
         return self.layers * per_layer + 2 * self.head_parameters * logits
+
+    def training_flops(self, prompt: int, responses: Sequence[int]) -> float:
+        """Of the forward and backward pass over responses that share a prompt."""
+        shared = prompt - 1
+        pairs = shared**2 / 2 + sum(length * (shared + length / 2) for length in responses)
+        return 3 * self.flops(shared + sum(responses), pairs, sum(responses))
 
 
 # From these models' published configs, so that a run can be planned before anything is downloaded.

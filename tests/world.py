@@ -84,10 +84,13 @@ class World:
     async def send(self, batch):
         await self.inbox.send(batch)
 
+    async def train(self):
+        await self.pause()
+
     async def learn(self, inbox, versions):
         async for batch in inbox:
             self.batches.append((self.trained, batch, self.progress.episodes_open))
-            await self.pause()
+            await self.train()
             if batch.last:
                 self.trained += 1
                 update = Update(grad_norm=None if self.skipping else 1, fits=self.fits)

@@ -51,7 +51,8 @@ class Engine:
 
 
 def main() -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # torchrun gives ranks their own sessions
+    if dist.is_torchelastic_launched():  # It puts each rank beyond the reach of its own process group.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     device = pick_device()
     dist.init_process_group(
         "nccl" if device.type == "cuda" else "gloo",

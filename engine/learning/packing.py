@@ -38,10 +38,8 @@ def size(group: Group) -> int:
 
 
 def flops(shape: Shape, group: Group) -> float:
-    """Of the forward and the backward pass. Attention makes a long sample cost more than its tokens."""
-    shared, lengths = len(group[0].prompt) - 1, [len(sample.tokens) for sample in group]
-    pairs = shared**2 / 2 + sum(length * (shared + length / 2) for length in lengths)
-    return 3 * shape.flops(size(group), pairs, sum(lengths))
+    """Attention makes a long sample cost more than its tokens."""
+    return shape.training_flops(len(group[0].prompt), [len(sample.tokens) for sample in group])
 
 
 def split(

@@ -14,6 +14,7 @@ from prometheus_client.registry import Collector
 from engine.config import Config
 from engine.gpus import Gpu
 from engine.monitor.progress import PARTS, Progress, bottleneck
+from engine.selfplay.judge import Reason
 
 _KIND, _BATCH = ("kind",), ("kind", "role")
 # Gauges of the last step: name, the summary's field, labels, help.
@@ -86,7 +87,9 @@ class Metrics(Collector):
         )
 
     def observe(self, summary: dict[str, Any]) -> None:
-        self._last, self._last_time = summary, time.time()
+        # A reason that did not occur is a 0, not a gap.
+        rejections = {kind: dict.fromkeys(Reason, 0) | seen for kind, seen in summary["rejections"].items()}
+        self._last, self._last_time = summary | {"rejections": rejections}, time.time()
         self._totals.update(trained=summary["trained_tokens"], skipped=summary["grad_norm"] is None)
 
     @contextmanager

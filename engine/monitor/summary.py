@@ -28,6 +28,7 @@ def summarize(outcome: Outcome) -> dict[str, Any]:
         "new_task_rate": _mean(new for played in rounds.values() if played.proposer for new in played.new),
         "reward": {batch.name: fmean(batch.rewards) for batch in batches},
         "response_tokens": {b.name: fmean(len(r.completion.tokens) for r in b.rollouts) for b in batches},
+        "prompt_tokens": {b.name: fmean(len(r.prompt) for r in b.rollouts) for b in batches},
         "truncated": {b.name: fmean(r.completion.truncated for r in b.rollouts) for b in batches},
         **{
             figure: {b.name: getattr(update.fits[b.name], figure) for b in batches if b.name in update.fits}

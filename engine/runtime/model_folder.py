@@ -1,6 +1,7 @@
 """Finds the starting model on disk, downloading it if need be."""
 
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import huggingface_hub
@@ -14,16 +15,25 @@ _FILES = ["*.json", "*.jinja", "model*.safetensors", "merges.txt", "tokenizer.mo
 
 def fetch(model: str) -> Path:
     """The folder of `model`, which is a path or a Hugging Face id."""
+    return _fetch(model, _FILES, ("config.json", "tokenizer.json", "*.safetensors"))
+
+
+def fetch_shape(model: str) -> Shape:
+    """Downloads no weights."""
+    return Shape.read(_fetch(model, ["config.json"], ["config.json"]))
+
+
+def _fetch(model: str, wanted: list[str], required: Sequence[str]) -> Path:
     folder = Path(model).expanduser()
     if not folder.is_dir():
         if not sys.stderr.isatty():
             disable_progress_bars()
         try:
-            folder = Path(huggingface_hub.snapshot_download(model, allow_patterns=_FILES))
+            folder = Path(huggingface_hub.snapshot_download(model, allow_patterns=wanted))
         except Exception as error:  # the hub's errors have no common base
             cause = str(error).strip().partition("\n")[0]
             raise AzrError(f"model {model} is not a folder, and could not be downloaded: {cause}") from None
-    for pattern in ("config.json", "tokenizer.json", "*.safetensors"):
+    for pattern in required:
         if not any(folder.glob(pattern)):
             raise AzrError(f"model {model} has no {pattern}. azr needs a Hugging Face model folder.")
     return folder.resolve()

@@ -43,7 +43,7 @@ class Placement:
 
 def place(config: Config, ranks: int, gpus: Sequence[str], cores: int) -> Placement:
     """The learner's ranks take the last GPUs, and the samplers the rest. With none left, they share."""
-    sampler, width = config.sampler, config.sampler.tensor_parallel
+    sampler, width = config.sampler, config.sampler.tensor_parallel or 1
     if ranks > len(gpus) > 0 and not config.learner.launcher:
         raise AzrError(f"learner.ranks is {ranks}, but only {len(gpus)} GPUs are visible. Lower it.")
     spare = gpus[: max(0, len(gpus) - ranks)]

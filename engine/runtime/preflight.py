@@ -2,15 +2,13 @@
 
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from engine.config import Config
 from engine.errors import AzrError
 from engine.evaluation.suites import load_suite
 from engine.gpus import visible_gpus
 from engine.monitor.oversight import Screen
 from engine.planning import memory
-from engine.planning.split import default_ranks
+from engine.planning.split import settle_split
 from engine.runtime.model_folder import check_context, fetch
 from engine.runtime.placement import place
 from engine.runtime.snapshots import fit_in_memory, snapshots_bytes
@@ -24,7 +22,7 @@ from sandbox import usable_cores
 
 
 class Preflight:
-    """`config` is the given one, with `learner.ranks` settled."""
+    """`config` is the given one, with its split of the GPUs settled."""
 
     def __init__(self, config: Config) -> None:
         self.kinds = load_kinds(config.selfplay)
@@ -41,9 +39,9 @@ class Preflight:
         self.tokenizer = Tokenizer(self.model, config.selfplay.chat)
 
         self.gpus = [] if config.device == "cpu" else visible_gpus()
-        self.ranks = config.learner.ranks or default_ranks(config, self.shape, self.gpus)
-        self.config = replace(config, learner=replace(config.learner, ranks=self.ranks))
-        self.placement = place(config, self.ranks, [gpu.id for gpu in self.gpus], usable_cores())
+        self.config = settle_split(config, self.shape, self.gpus)
+        self.ranks = self.config.learner.ranks or 1
+        self.placement = place(self.config, self.ranks, [gpu.id for gpu in self.gpus], usable_cores())
         if self.gpus:
             self._check_memory(min(gpu.memory for gpu in self.gpus))
         self.in_memory = fit_in_memory(config, self.shape)

@@ -43,6 +43,7 @@ class Recorder:
         summary: dict[str, Any] = {
             "busy_seconds": self.progress.end_step(),
             "bottleneck": bottleneck(self.progress.shares()),
+            "samplers": len(self.progress.servers) or 1,
             "mfu": peak and update.flops / update.busy_seconds / peak,
         }
         flags = await trio.to_thread.run_sync(self._store, outcome, summary)

@@ -133,7 +133,7 @@ class Samplers:
             "PATH": os.pathsep.join([str((await python.absolute()).parent), *os.get_exec_path()]),
         }
         flags = f"--host 127.0.0.1 --port {port} --dtype bfloat16 --grammar-backend none --log-level warning"
-        flags += f" --enable-priority-scheduling --enable-metrics --tp-size {config.sampler.tensor_parallel}"
+        flags += f" --enable-priority-scheduling --enable-metrics --tp-size {len(seat.gpus) or 1}"
         if not seat.gpus:
             env["SGLANG_USE_CPU_ENGINE"] = "1"
             flags += (

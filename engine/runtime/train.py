@@ -44,6 +44,8 @@ log = structlog.get_logger()
 class Run:
     """Starts a run, or resumes it. A learner that dies takes the same path as a resume."""
 
+    schedule = Schedule
+
     def __init__(self, config: Config, path: Path) -> None:
         self.given = given = Preflight(config)
         self.config, self._path = given.config, path
@@ -174,7 +176,7 @@ class Run:
             parts = game, buffers, sampler, learner, record, self.progress
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._commit_checkpoints, learner, recorded)
-                await Schedule(config, self.given.kinds, *parts, version, stop).run()
+                await self.schedule(config, self.given.kinds, *parts, version, stop).run()
 
     async def _seed(self, game: Game) -> Buffers:
         self.progress.stage = "seeding"

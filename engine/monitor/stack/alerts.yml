@@ -1,0 +1,43 @@
+groups:
+  - name: azr
+    rules:
+      - alert: AzrDown
+        expr: up{job="azr"} == 0 and on (instance) last_over_time(azr_steps_finished[1h]) < last_over_time(azr_steps_planned[1h]) - 3
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: The run has stopped well before its last step.
+
+      - alert: AzrStalled
+        expr: time() - azr_last_step_timestamp_seconds > 900 unless on (instance) azr_busy_ratio{part="evaluation"} > 0.5
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: No step has finished for 15 minutes.
+
+      - alert: AzrIdleGpu
+        expr: avg_over_time(azr_gpu_utilization_ratio[15m]) < 0.25
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: GPU {{ $labels.gpu }} is mostly idle. See the bottleneck, and `azr plan`.
+
+      - alert: AzrCollapse
+        expr: avg_over_time(azr_new_task_ratio[30m]) < 0.1 or avg by (instance, job) (avg_over_time(azr_entropy_nats[30m])) < 0.02
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Few proposals are valid and new, or the policy has almost no entropy left.
+
+      - alert: AzrLogprobMismatch
+        expr: max by (instance, job) (azr_logprob_mismatch_nats) > 0.2
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The learner's logprobs are drifting from the sampler's.
+
+      - alert: AzrFlaggedReasoning
+        expr: increase(azr_flags_total{category="reasoning"}[30m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: A response was flagged for its reasoning. Read it with `azr inspect RUN flags`.

@@ -1,0 +1,123 @@
+"""A server on the virtual clock: continuous batching within a cache, older steps first."""
+
+import heapq
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import count
+
+import trio
+
+from engine.messages import Completion, Request, Weights
+from engine.planning.costs import ServerCosts
+
+
+@dataclass(order=True)
+class _Job:
+    step: int
+    number: int
+    prompt: int
+    lengths: list[int]
+    running: int = 0
+    version: int = 0
+    done: trio.Event = field(default_factory=trio.Event)
+
+
+@dataclass
+class Tally:
+    """Seconds, summed over servers. `work` is what the same requests would take on servers always full."""
+
+    work: float = 0.0
+    syncing: float = 0.0
+
+
+class ModelServer:
+    """Stands in for `Server` while a task runs `run`. A request holds all the cache that it will need."""
+
+    url = "simulated"
+
+    def __init__(self, costs: ServerCosts, lengths: Callable[[Request], list[int]], tally: Tally) -> None:
+        self._costs, self._lengths, self._tally = costs, lengths, tally
+        self._numbers, self._wake = count(), trio.Event()
+        self._waiting: list[_Job] = []
+        self._rows: list[tuple[float, int, _Job]] = []  # the pass after which each ends, and its length
+        self._passes = self._held = self._read = self._shared = 0.0
+        self._version, self._loading = 0, list[tuple[int, trio.Event]]()
+
+    async def answers(self, route: str) -> bool:
+        return True
+
+    async def sample(self, request: Request) -> list[Completion]:
+        job = _Job(request.step, next(self._numbers), len(request.prompt), self._lengths(request))
+        heapq.heappush(self._waiting, job)
+        self._wake.set()
+        await job.done.wait()
+        return [Completion(range(n), [], [job.version], False) for n in job.lengths]  # type: ignore[arg-type]
+
+    async def load(self, weights: Weights) -> None:
+        self._loading.append((weights.version, loaded := trio.Event()))
+        self._wake.set()
+        await loaded.wait()
+
+    async def run(self) -> None:
+        while True:
+            self._wake = trio.Event()
+            if self._loading:
+                await self._sync()
+            elif tokens := self._admit():
+                self._tally.work += tokens * self._costs.prefill
+                await trio.sleep(tokens * self._costs.prefill)
+            elif self._rows:
+                await self._decode()
+            else:
+                await self._wake.wait()
+
+    async def _sync(self) -> None:
+        costs, (version, loaded) = self._costs, self._loading.pop()
+        await trio.sleep(costs.sync)
+        self._version = version
+        loaded.set()
+        again = costs.retracts * max(0, self._read - self._shared) * costs.prefill
+        self._tally.syncing += costs.sync + again
+        await trio.sleep(again)
+
+    def _admit(self) -> int:
+        """Returns the prompt tokens taken in."""
+        tokens = 0
+        while self._waiting:
+            job = self._waiting[0]
+            need, rows = job.prompt + sum(job.lengths), len(self._rows) + len(job.lengths)
+            if self._rows and (
+                self._held + need > self._costs.cache_tokens or rows > self._costs.max_running
+            ):
+                break
+            heapq.heappop(self._waiting)
+            job.running, job.version = len(job.lengths), self._version
+            for length in job.lengths:
+                heapq.heappush(self._rows, (self._passes + length, length, job))
+            self._held += need
+            self._read += job.prompt * job.running
+            self._shared += job.prompt * (job.running - 1)
+            tokens += job.prompt
+        return tokens
+
+    async def _decode(self) -> None:
+        """Runs until the next sample ends, or something arrives."""
+        costs, rows, end = self._costs, len(self._rows), self._rows[0][0]
+        passes, start = end - self._passes, trio.current_time()
+        marginal = rows * costs.row + (self._read + rows * passes / 2) * costs.cached
+        with trio.move_on_after(passes * (costs.fixed + marginal)) as finished:
+            await self._wake.wait()
+        if not finished.cancelled_caught:
+            passes = min(passes, (trio.current_time() - start) / (costs.fixed + marginal))
+        self._passes = end if finished.cancelled_caught else min(end, self._passes + passes)
+        self._read += rows * passes
+        full = min(1, max(self._held / costs.cache_tokens, rows / costs.max_running))
+        self._tally.work += passes * (costs.fixed * full + marginal)
+        while self._rows and self._rows[0][0] <= self._passes:
+            _, length, job = heapq.heappop(self._rows)
+            job.running -= 1
+            self._read -= job.prompt + length
+            self._held -= length + job.prompt * (not job.running)
+            self._shared -= job.prompt * bool(job.running)
+            if not job.running:
+                job.done.set()
