@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
-from bench.timing import Comparison, compare
+from bench.timing import SMALL_MODEL, Result, compare, use_one_core
 from engine.config import Sampler
 from engine.messages import Request
 from engine.model import compute_dtype, load_model
@@ -15,24 +15,24 @@ from engine.runtime.model_folder import fetch
 from engine.sampling.builtin.decoder import Decoder
 from engine.tokenizer import Tokenizer
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # name: (prompt lengths, samples of each, tokens in a sample)
 SHAPES = {
     "sampler": ([192] * 4, 8, 32),
     "sampler-single": ([192], 1, 32),
     "sampler-ragged": ([24, 48, 80, 120, 160, 200, 300, 400], 1, 32),
-    "sampler-long": ([64] * 2, 4, 256),
+    "sampler-long-prompts": ([2048], 1, 16),
+    "sampler-long-samples": ([64] * 2, 4, 192),
 }
 
 
-def run() -> Iterator[Comparison]:
-    torch.set_num_threads(1)
-    folder = fetch(MODEL)
+def run() -> Iterator[Result]:
+    use_one_core()
     for name, shape in SHAPES.items():
-        yield _measure(name, folder, *shape)
+        yield _measure(name, fetch(SMALL_MODEL), *shape)
+    yield _measure("sampler-360m", fetch(SMALL_MODEL.replace("135M", "360M")), [192] * 2, 4, 32)
 
 
-def _measure(name: str, folder: Path, lengths: list[int], n: int, new: int) -> Comparison:
+def _measure(name: str, folder: Path, lengths: list[int], n: int, new: int) -> Result:
     dtype = compute_dtype(torch.device("cpu"))
     plain: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
     tokenizer = Tokenizer(folder)
@@ -65,4 +65,4 @@ def _measure(name: str, folder: Path, lengths: list[int], n: int, new: int) -> C
         )
         return int(output[:, max(lengths) :].numel())
 
-    return compare(name, "tokens/s", ours, baseline, rounds=3)
+    return compare(name, "tokens/s", ours, baseline, rounds=2)

@@ -8,20 +8,24 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext, suppress
+from functools import partial
 from pathlib import Path
 
 import trio
 
 import sandbox
-from bench.timing import Comparison, compare
+from bench.timing import Result, compare, use_one_core
 
 DEFAULT_DATA = Path(__file__).parents[2] / "shared/data/eval/cruxeval.jsonl"
-BASELINE_STRIDE = 10  # The slow side runs every tenth program, to keep its rounds short.
+BASELINE_JOBS = 100  # The slow side runs only the first programs, to keep its rounds short.
+LIMIT_SECONDS = 1  # what a task's own run gets by default
+LOOP = {"id": "loop", "code": "def f():\n    while True: pass", "input": "", "output": "None"}
 
 Case = dict[str, str]
 
 
-def run() -> Iterator[Comparison]:
+def run() -> Iterator[Result]:
     """Both sides run as many jobs at once as there are cores, and have every output checked."""
     data = Path(os.environ.get("AZR_CRUXEVAL", DEFAULT_DATA))
     if not data.is_file():
@@ -29,19 +33,48 @@ def run() -> Iterator[Comparison]:
     if not shutil.which("bwrap"):
         raise SystemExit("the baseline needs bubblewrap: apt-get install bubblewrap")
     cases = [json.loads(line) for line in data.read_text().splitlines()]
-    settings = sandbox.Settings()
+    settings = sandbox.Settings(cpu_seconds=LIMIT_SECONDS)
+    looping = [case if index % 50 else LOOP for index, case in enumerate(cases)]
 
-    async def main() -> Comparison:
-        async with sandbox.open_sandbox(settings) as box:
-            return await trio.to_thread.run_sync(
-                compare,
-                "sandbox against bubblewrap",
+    def measure(box: sandbox.Sandbox) -> list[Result]:
+        return [
+            compare(
+                name,
                 "jobs/s",
-                lambda: trio.from_thread.run(_ours, box, cases),
-                lambda: _baseline(settings.slots, cases[::BASELINE_STRIDE]),
+                partial(trio.from_thread.run, _ours, box, jobs),
+                partial(_baseline, settings.slots, jobs[:BASELINE_JOBS]),
+                rounds,
             )
+            for name, jobs, rounds in (("sandbox", cases, 5), ("sandbox-looping", looping[:200], 2))
+        ]
 
-    yield trio.run(main)
+    async def main() -> list[Result]:
+        async with sandbox.open_sandbox(settings) as box:
+            return await trio.to_thread.run_sync(measure, box)
+
+    yield from trio.run(main)
+    yield _bare_forks(cases)
+
+
+def _bare_forks(cases: list[Case]) -> Result:
+    """The most that a fork for each job could reach: no walls, no messages, no checks. On one core."""
+    use_one_core()
+    script = (
+        "import ctypes, os, sys\n"
+        "fork = ctypes.PyDLL(None).fork\n"
+        "for source in sys.stdin.read().split('\\0'):\n"
+        "    if not fork(): exec(source, {}); os._exit(0)\n"
+        "    os.wait()"
+    )
+    sources = "\0".join(f"{case['code']}\nrepr(f({case['input']}))" for case in cases)
+
+    def forks() -> int:
+        subprocess.run(
+            [sys.executable, "-S", "-c", script], input=sources, text=True, check=True, capture_output=True
+        )
+        return len(cases)
+
+    return compare("sandbox-ceiling", "jobs/s", forks, partial(_baseline, 1, cases[:BASELINE_JOBS]), 3)
 
 
 async def _ours(box: sandbox.Sandbox, cases: list[Case]) -> int:
@@ -63,8 +96,9 @@ def _baseline(slots: int, cases: list[Case]) -> int:
 
     def call(case: Case) -> None:
         source = f"{case['code']}\nprint(repr(f({case['input']})))"
-        printed = subprocess.run([*command, source], capture_output=True, text=True, check=True).stdout
-        _check(case, ast.literal_eval(printed.splitlines()[-1]))
+        with suppress(subprocess.TimeoutExpired) if case is LOOP else nullcontext():
+            done = subprocess.run([*command, source], capture_output=True, text=True, timeout=LIMIT_SECONDS)
+            _check(case, ast.literal_eval(done.stdout.splitlines()[-1]))
 
     with ThreadPoolExecutor(slots) as threads:
         return len(list(threads.map(call, cases)))

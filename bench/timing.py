@@ -1,34 +1,99 @@
-"""Times two sides of a benchmark in turns, so that both meet the same machine."""
+"""Times the sides of a benchmark in turns, so that all meet the same machine."""
 
+import ctypes
+import os
+import re
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 
 import msgspec
 
+from engine.gpus import visible_gpus
 
-class Comparison(msgspec.Struct):
-    """Median rates in `unit`. `spread` is the wider side's (largest - smallest) / median."""
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def _hardware() -> str:
+    cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    cores = f"{len(os.sched_getaffinity(0))} x {cpu[1] if cpu else os.uname().machine}"
+    return ", ".join([cores, *(gpu.name for gpu in visible_gpus())])
+
+
+class Result(msgspec.Struct):
+    """Medians in `unit`. Where there is no peer, `baseline` is the target.
+
+    `spread` is the wider side's (largest - smallest) / median, and `peak_gb` each side's resident memory.
+    """
 
     name: str
     unit: str
     ours: float
     baseline: float
-    ratio: float
-    spread: float
+    ratio: float = 0.0
+    spread: float | None = None
+    peak_gb: tuple[float, float] | None = None
+    note: str = ""
+    hardware: str = msgspec.field(default_factory=_hardware)
+
+    def __post_init__(self) -> None:
+        self.ratio = self.ours / self.baseline
+
+    def line(self) -> str:
+        spread = f"  spread {self.spread:.0%}" if self.spread is not None else ""
+        peak = f"  peak {self.peak_gb[0]:.1f} and {self.peak_gb[1]:.1f} GB" if self.peak_gb else ""
+        figures = f"{self.ours:10,.2f} against {self.baseline:10,.2f} {self.unit}  {self.ratio:.2f}x"
+        return f"{self.name:<24}{figures}{spread}{peak}  {self.note}".rstrip()
+
+
+class Side(msgspec.Struct):
+    """`growth` is how far memory rose in a round above where it began, in GB."""
+
+    rates: list[float] = []
+    peak: float = 0.0
+    growth: float = 0.0
+
+
+def take_turns(sides: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, Side]:
+    """Each side does one round of work and returns how many units it did. A first round warms all up."""
+    seen = {name: Side() for name in sides}
+    for number in range(1 + rounds):
+        for name, work in sides.items():
+            ctypes.CDLL(None).malloc_trim(0)
+            Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+            before, start = status_gb("VmRSS"), time.perf_counter()
+            rate = work() / (time.perf_counter() - start)
+            if number:
+                side = seen[name]
+                side.rates.append(rate)
+                side.peak = max(side.peak, status_gb("VmHWM"))
+                side.growth = max(side.growth, status_gb("VmHWM") - before)
+    return seen
+
+
+def versus(name: str, unit: str, ours: Side, baseline: Side, note: str = "") -> Result:
+    medians = statistics.median(ours.rates), statistics.median(baseline.rates)
+    peaks = (ours.peak, baseline.peak) if ours.peak else None
+    return Result(
+        name, unit, *medians, spread=max(spread(ours.rates), spread(baseline.rates)), peak_gb=peaks, note=note
+    )
 
 
 def compare(
-    name: str, unit: str, ours: Callable[[], int], baseline: Callable[[], int], rounds: int = 5
-) -> Comparison:
-    """Each side does one round of work and returns how many units it did. A first round warms both up."""
-    rates: tuple[list[float], list[float]] = ([], [])
-    for _ in range(1 + rounds):
-        for side, seen in zip((ours, baseline), rates, strict=True):
-            start = time.perf_counter()
-            done = side()
-            seen.append(done / (time.perf_counter() - start))
-    timed = [seen[1:] for seen in rates]
-    fast, slow = map(statistics.median, timed)
-    spread = max((max(seen) - min(seen)) / statistics.median(seen) for seen in timed)
-    return Comparison(name, unit, fast, slow, fast / slow, spread)
+    name: str, unit: str, ours: Callable[[], float], baseline: Callable[[], float], rounds: int = 5
+) -> Result:
+    seen = take_turns({"ours": ours, "baseline": baseline}, rounds)
+    return versus(name, unit, seen["ours"], seen["baseline"])
+
+
+def spread(values: Sequence[float]) -> float:
+    return (max(values) - min(values)) / statistics.median(values)
+
+
+def use_one_core() -> None:
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+
+
+def status_gb(field: str) -> float:
+    return int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0]) * 1024 / 1e9

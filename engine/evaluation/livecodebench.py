@@ -18,7 +18,7 @@ _OPEN = "string re datetime collections heapq bisect copy math random statistics
 _OPEN += " io sys json builtins typing"
 PRELUDE = "".join(f"from {name} import *\n" for name in _OPEN.split())
 PRELUDE += f"import {', '.join(_OPEN.split())}\nsys.setrecursionlimit(50000)\n"
-MODULES = (*_OPEN.split(), "threading", "hashlib", "time", "numpy")
+MODULES = (*_OPEN.split(), "threading", "hashlib", "signal", "time", "numpy")
 
 _SECONDS = 6
 _MOST_BYTES = 1 << 30  # of one problem's private tests

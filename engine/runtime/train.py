@@ -53,7 +53,7 @@ class Run:
         self.progress.busy["sandbox"].capacity = config.sandbox.slots
         self._restarts = Restarts(config.max_restarts)
         self._stopping = Stopping(self.progress, path)
-        self._metrics = Metrics(
+        self.metrics = Metrics(
             config,
             list(given.kinds),
             given.screen.categories,
@@ -70,14 +70,12 @@ class Run:
                 directory.checkpoints.tidy()
                 print(f"{self._path} has finished {directory.version} steps. To go on, raise steps.")
                 return
-            url = stack.enter_context(
-                serve_metrics(self.config.metrics, self._metrics, self.progress.servers)
-            )
+            url = stack.enter_context(serve_metrics(self.config.metrics, self.metrics, self.progress.servers))
             directory.prepare(self.given.model, self.given.disk_bytes)
             self._snapshots = stack.enter_context(open_snapshots(directory.scratch, self.given.in_memory))
             track = stack.enter_context(open_trackers(self.config, directory.path, directory.version))
             self._recorder = Recorder(
-                self.given, directory, self.progress, self._metrics, track, self._stopping.request
+                self.given, directory, self.progress, self.metrics, track, self._stopping.request
             )
             terminal = stack.enter_context(Terminal(self.progress))
             stack.enter_context(logging_to(directory.logs / "engine.jsonl", terminal))
@@ -115,7 +113,7 @@ class Run:
         async with open_sandbox(config.sandbox) as box, self.open_sampler() as sampler:
             log.info("sandbox ready", layers=" ".join(box.layers))
             judge, modules = (
-                Judge(box, self._metrics.sandbox_job),
+                Judge(box, self.metrics.sandbox_job),
                 (*PURE_MODULES, *config.sandbox.extra_modules),
             )
             game = Game(

@@ -8,6 +8,8 @@ from collections.abc import Callable, Collection, Sequence
 from functools import wraps
 from statistics import fmean
 
+# On the main thread: complexipy crashes once the thread that imported it has ended.
+import complexipy
 from rapidfuzz.distance import Levenshtein
 
 # A program may be nested too deeply for a tool that walks it, and stripping comes before the gates.
@@ -29,8 +31,6 @@ def _or_zero(measure: Callable[[str], float]) -> Callable[[str], float]:
 
 @_or_zero
 def cognitive_complexity(program: str) -> float:
-    import complexipy
-
     return complexipy.code_complexity(program).complexity
 
 

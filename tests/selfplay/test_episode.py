@@ -4,48 +4,14 @@ from random import Random
 
 import pytest
 
-from engine.config import Config, SelfPlay
+from engine.config import Config
 from engine.errors import AzrError
-from engine.messages import Completion
 from engine.selfplay.batches import Scorer
-from engine.selfplay.episode import Game
-from engine.selfplay.judge import Judge, Reason
+from engine.selfplay.judge import Reason
 from engine.selfplay.kinds import KINDS
 from engine.selfplay.seeding import seed_buffers
 from engine.selfplay.task import IDENTITY, Task
-from engine.tokenizer import Tokenizer
-from sandbox import Settings, open_sandbox
-
-EMPTY = dict.fromkeys(KINDS, ())
-REVERSER = Task("def f(s):\n    return ' '.join(w[::-1] for w in s.split(' '))", ("'ab'",), ("'ba'",))
-
-
-def tagged(answer):
-    return f"Let me see.</think>\n<answer>{answer}</answer>"
-
-
-def triplet(body, arguments):
-    return tagged(f"```python\ndef f(x):\n    return {body}\n```\n```input\n{arguments}\n```")
-
-
-@pytest.fixture
-async def script(tiny):
-    """Makes a game whose model gives these lists of replies in turn, and a list of the prompts it saw."""
-    tokenizer = Tokenizer(tiny)
-
-    def make(*turns, **settings):
-        prompts = []
-
-        async def sample(request):
-            prompts.append(tokenizer.decode(request.prompt))
-            replies = [await tokenizer.encode(text) for text in turns[len(prompts) - 1]]
-            assert len(replies) == request.n
-            return [Completion(ids, [0.0] * len(ids), [0] * len(ids), False) for ids in replies]
-
-        return Game(SelfPlay(**settings), Judge(box), tokenizer, sample, ["math"]), prompts
-
-    async with open_sandbox(Settings(workers=1)) as box:
-        yield make
+from tests.scripted import EMPTY, REVERSER, tagged, triplet
 
 
 def rewards(game, episode):

@@ -65,7 +65,8 @@ class Client:
             await response.aread()
         except httpx2.TransportError as error:
             kind = Died if isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout) else Fault
-            raise kind(f"Cannot reach SGLang at {self.url}: {str(error) or type(error).__name__}.") from None
+            cause = str(error).rstrip(".") or type(error).__name__
+            raise kind(f"Cannot reach SGLang at {self.url}: {cause}.") from None
         finally:
             self._idle.append(connection)
         if response.status_code in (401, 403):
