@@ -14,9 +14,10 @@ _SECONDS = 3  # for each comparison
 _TOGETHER = 32  # comparisons in one job, since the LaTeX parser is slow until it has warmed up
 _NUMBER = re.compile(r"-?\d[\d,]*(?:\.\d+)?")
 _CONTROL = ("\\frac{1}{2}", "0.5")
-# sympy loads some of its parts only when they are first used.
+# Beside it, the parts of its libraries that load only when they are first used.
 _MODULES = (
     "math_verify",
+    "antlr4.LL1Analyzer",
     "sympy.physics.units",
     "sympy.tensor.tensor",
     "sympy.sets.setexpr",

@@ -1,25 +1,21 @@
 """The packed, chunked, sharded learner against one pass of plain transformers for each sample."""
 
 import math
-import random
 import shutil
 
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import distribute_tensor
 
 from engine.config import Config, Learner
 from engine.errors import AzrError
 from engine.learning import loss
 from engine.learning.checkpoint import Checkpoints, read_weights
-from engine.learning.trainer import MASTER, Trainer
+from engine.learning.trainer import Trainer
 from engine.messages import Batch, LearnerSetup, Sample, Update
 from engine.model import load_model
-from tests.tiny import ARCHITECTURES, make_model, perturbed, plain_distributions, plain_logprobs, plain_model
-
-CPU = torch.device("cpu")
-TEMPERATURE = 0.7
+from tests.naive import CPU, TEMPERATURE, gradient_error, make_samples
+from tests.tiny import ARCHITECTURES, make_model, plain_model
 
 
 @pytest.fixture(scope="module")
@@ -27,64 +23,6 @@ def one_rank():
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     yield
     dist.destroy_process_group()
-
-
-@torch.no_grad()
-def make_samples(model):
-    """Shared and lone prompts, one-token ones, and ratios on every side of the clip and the cap."""
-    rng = random.Random(0)
-    samples = []
-    for prompt_length, lengths in [(9, [5, 1, 12]), (1, [3, 4]), (30, [7]), (14, [40, 25, 2]), (3, [90])]:
-        prompt = rng.choices(range(256), k=prompt_length)
-        for length in lengths:
-            tokens = rng.choices(range(256), k=length)
-            logprobs = [
-                p + rng.gauss(0, 1) for p in plain_logprobs(model, prompt, tokens, TEMPERATURE).tolist()
-            ]
-            samples.append(Sample(prompt, tokens, logprobs, rng.gauss(0, 1), rng.random()))
-    rng.shuffle(samples)
-    return samples
-
-
-def naive_loss(model, start, samples, settings):
-    total = 0
-    for sample in samples:
-        logprobs = plain_distributions(model, sample.prompt, sample.tokens, TEMPERATURE)
-        ratio = (logprobs[range(len(sample.tokens)), sample.tokens] - torch.tensor(sample.logprobs)).exp()
-        clipped = ratio.clamp(1 - settings.clip, 1 + settings.clip)
-        gain = torch.minimum(ratio * sample.advantage, clipped * sample.advantage)
-        if sample.advantage < 0:
-            gain = gain.clamp(min=settings.ratio_cap * sample.advantage)
-        if settings.importance_cap:  # The gradient of w * log p * A, and the value of w * A.
-            gain = (
-                ratio.detach().clamp(max=settings.importance_cap) * ratio / ratio.detach() * sample.advantage
-            )
-        if settings.kl_weight:
-            own = logprobs[range(len(sample.tokens)), sample.tokens]
-            back = (plain_logprobs(start, sample.prompt, sample.tokens, TEMPERATURE).detach() - own).exp()
-            gain = gain - settings.kl_weight * (back - back.log() - 1)
-        entropy = torch.distributions.Categorical(logits=logprobs).entropy()
-        total -= sample.weight * (gain + settings.entropy_bonus * entropy).mean()
-    return total
-
-
-def gradient_error(folder, settings, dtype=torch.float32, device=CPU, sizes=(4, 6)):
-    """The largest relative error of any tensor's gradient, and of the loss, over batches of these sizes."""
-    reference = perturbed(folder, seed=0) if settings.kl_weight else plain_model(folder)
-    samples = make_samples(reference)[: sum(sizes)]
-    expected = naive_loss(reference, plain_model(folder), samples, settings)
-    expected.backward()
-    trainer = Trainer(load_model(str(folder), "auto", 128), settings, TEMPERATURE, device, dtype)
-    for name, parameter in reference.named_parameters():
-        master = trainer.state()[name + MASTER]
-        master.copy_(distribute_tensor(parameter.detach(), master.device_mesh, master.placements))
-    first = trainer.accumulate(Batch("first", samples[: sizes[0]]), Update())
-    second = trainer.accumulate(Batch("second", samples[sizes[0] :], last=True), Update())
-    errors = [abs((first.loss + second.loss) / expected.item() - 1)]
-    for ours, theirs in zip(trainer.model.parameters(), reference.parameters(), strict=True):
-        assert ours.dtype == ours.grad.dtype == torch.float32
-        errors.append(float((ours.grad.full_tensor().cpu() - theirs.grad).norm() / theirs.grad.norm()))
-    return max(errors)
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)

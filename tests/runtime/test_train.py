@@ -50,7 +50,7 @@ def rigged(tmp_path_factory):
     return folder / "config.toml"
 
 
-@pytest.fixture(params=["builtin", pytest.param("sglang", marks=pytest.mark.sglang)])
+@pytest.fixture(params=["builtin", pytest.param("sglang", marks=[pytest.mark.sglang, pytest.mark.soak])])
 def backend(request):
     if request.param == "builtin":
         return []

@@ -18,7 +18,7 @@ class Witness:
         self.missing: list[str] = []
 
     def find_spec(self, name: str, *_: object) -> None:
-        if name.startswith(("sympy.", "mpmath.", "latex2sympy2_extended.")):
+        if name.startswith(("antlr4.", "sympy.", "mpmath.", "latex2sympy2_extended.")):
             self.missing.append(name)
 
 
