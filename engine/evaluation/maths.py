@@ -7,22 +7,14 @@ from typing import Any
 
 from engine.concurrency import each
 from engine.errors import AzrError
-from engine.evaluation.suite import Attempt, Problem, Suite, final_part, run_harness
+from engine.evaluation.suite import Attempt, NeedsModule, Problem, Suite, final_part, run_harness
 from sandbox import Sandbox
 
 _SECONDS = 3  # for each comparison
 _TOGETHER = 32  # comparisons in one job, since the LaTeX parser is slow until it has warmed up
 _NUMBER = re.compile(r"-?\d[\d,]*(?:\.\d+)?")
+_LAZY = re.compile(r"ImportError: ((?:antlr4|sympy|mpmath|latex2sympy2_extended)(?:\.[a-zA-Z]\w*)+)")
 _CONTROL = ("\\frac{1}{2}", "0.5")
-# Beside it, the parts of its libraries that load only when they are first used.
-_MODULES = (
-    "math_verify",
-    "antlr4.LL1Analyzer",
-    "sympy.physics.units",
-    "sympy.tensor.tensor",
-    "sympy.sets.setexpr",
-    "sympy.combinatorics",
-)
 
 
 def boxed(text: str) -> str | None:
@@ -72,7 +64,9 @@ async def _grade(box: Sandbox, attempts: Sequence[Attempt]) -> list[bool]:
 async def _compare(box: Sandbox, pairs: Sequence[tuple[str, str]]) -> list[bool]:
     """An answer that brings its job down is found by halving, and is wrong."""
     result = await run_harness(box, "maths", _SECONDS * (len(pairs) + 3), _SECONDS, [_CONTROL, *pairs])
-    if result.text.startswith(("ImportError", "ModuleNotFoundError")) or result.text.startswith("[False"):
+    if lazy := _LAZY.fullmatch(result.text):
+        raise NeedsModule(lazy[1])
+    if result.text.startswith(("ImportError", "ModuleNotFoundError", "[False")):
         raise AzrError(f"Math-Verify does not work in this sandbox ({' '.join(box.layers)}): {result.text}")
     if isinstance(result.value, list) and len(result.value) == len(pairs) + 1:
         return [verdict is True for verdict in result.value[1:]]
@@ -90,7 +84,7 @@ MATH_SUITES = [
         problem=_problem,
         extract=_extract,
         grade=_grade,
-        modules=_MODULES,
+        modules=("math_verify", "antlr4.LL1Analyzer"),
         max_tokens=16000,
     )
     for name, hub, folder in (

@@ -8,7 +8,9 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from engine.errors import AzrError, first
 from engine.evaluation.answers import Answers
+from engine.evaluation.suite import NeedsModule
 from engine.evaluation.suites import SUITES, Loaded
 from sandbox import Settings, open_sandbox
 
@@ -51,10 +53,17 @@ async def score(loaded: Loaded, answers: Answers, settings: Settings) -> Score:
         (p, answer) for p in loaded.problems for answer in dict.fromkeys(answers[p.id]) if answer is not None
     ]
     right: dict[tuple[str, str | None], bool] = {}
-    async with open_sandbox(replace(settings, extra_modules=loaded.suite.modules, **_LIMITS)) as box:
-        for window in (attempts[start : start + _WINDOW] for start in range(0, len(attempts), _WINDOW)):
-            verdicts = await loaded.suite.grade(box, window)
-            right |= {(p.id, answer): verdict for (p, answer), verdict in zip(window, verdicts, strict=True)}
+    modules = loaded.suite.modules
+    while len(right) < len(attempts):
+        try:
+            async with open_sandbox(replace(settings, extra_modules=modules, **_LIMITS)) as box:
+                while window := attempts[len(right) : len(right) + _WINDOW]:
+                    keys = [(problem.id, answer) for problem, answer in window]
+                    right |= zip(keys, await loaded.suite.grade(box, window), strict=True)
+        except* NeedsModule as needs:
+            if (module := str(first(needs))) in modules:
+                raise AzrError(f"The {loaded.suite.name} grader cannot load {module}.") from None
+            modules += (module,)
     return Score(
         loaded.suite.name, {name: [right.get((name, a)) for a in given] for name, given in answers.items()}
     )

@@ -16,6 +16,10 @@ from sandbox import Result, Sandbox
 _FENCE = re.compile(r"^[ \t]*```.*\n?", re.MULTILINE)
 
 
+class NeedsModule(AzrError):
+    """A part of the grader loads only on first use, and this sandbox lets a job open no file."""
+
+
 class Problem(Struct):
     """`checks` is whatever the suite's grader needs."""
 

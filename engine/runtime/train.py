@@ -1,5 +1,6 @@
 """Wires a run together, from a config to a trained model."""
 
+import gc
 import shutil
 import signal
 from collections.abc import AsyncIterator
@@ -83,6 +84,9 @@ class Run:
             log.debug("settled", chat=self.given.tokenizer.chat, placement=repr(self.given.placement))
             if directory.changes:
                 log.info("settings changed", **directory.changes)
+            # Thousands of open samples make a full collection stall the loop, and they hold few cycles.
+            gc.freeze()
+            gc.set_threshold(20_000, 2, 200)
             trio.run(self._supervise)
             log.info("run finished", model=str(self._path / "model"))
 

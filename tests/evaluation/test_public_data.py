@@ -73,7 +73,7 @@ async def test_gold_answers_pass_and_shifted_ones_fail(suite, limit):
     verdicts = (await score(loaded, answers, Settings(namespaces=False, landlock=False))).verdicts
     # A neighbour's answer may happen to be the same.
     same = {
-        name: re.sub(r"\.0$", "", ours) == re.sub(r"\.0$", "", other)
+        name: re.sub(r"^x=|\.0$", "", ours) == re.sub(r"^x=|\.0$", "", other)
         for name, (ours, other) in answers.items()
     }
     assert {name: answers[name] for name, given in verdicts.items() if given != [True, same[name]]} == {}

@@ -41,5 +41,5 @@ def f(arguments: str) -> list[bool]:
             right = False
         verdicts.append(bool(right))
     if witness.missing:
-        raise ImportError(f"cannot load {witness.missing[0]}")
+        raise ImportError(witness.missing[0])
     return verdicts
