@@ -33,7 +33,7 @@ def run() -> Iterator[Result]:
     plain = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     update = Update()
     ours, peer = take_turns(
-        {"ours": stepper(trainer, batches, update), "peer": padded(plain, batches, 4)}, 2
+        {"ours": stepper(trainer, batches, update), "peer": padded(plain, batches, 4)}, 2, trim=True
     ).values()
     mfu = median(ours.rates) * update.flops / update.tokens / _matmul_peak(dtype)
     yield versus("learner", "tokens/s", ours, peer, f"MFU {mfu:.0%} of this core's best matmul")

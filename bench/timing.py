@@ -55,12 +55,16 @@ class Side(msgspec.Struct):
     growth: float = 0.0
 
 
-def take_turns(sides: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, Side]:
-    """Each side does one round of work and returns how many units it did. A first round warms all up."""
+def take_turns(sides: Mapping[str, Callable[[], float]], rounds: int, trim: bool = False) -> dict[str, Side]:
+    """Each side does one round of work and returns how many units it did. A first round warms all up.
+
+    `trim` hands freed memory back before each round, so that a side's growth is its own.
+    """
     seen = {name: Side() for name in sides}
     for number in range(1 + rounds):
         for name, work in sides.items():
-            ctypes.CDLL(None).malloc_trim(0)
+            if trim:
+                ctypes.CDLL(None).malloc_trim(0)
             Path("/proc/self/clear_refs").write_text("5")  # resets the peak
             before, start = status_gb("VmRSS"), time.perf_counter()
             rate = work() / (time.perf_counter() - start)

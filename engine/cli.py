@@ -119,7 +119,7 @@ def check(file: Path, /, *, overrides: Overrides = ()) -> None:
     from engine.selfplay.task_file import read_tasks
 
     config = config_file.load("paper", overrides)
-    entries = list(read_tasks(file, KINDS | load_kinds(config.selfplay)))
+    entries = list(read_tasks(file, KINDS | load_kinds(config.selfplay), twice=False))
     trio.run(check, entries, config.sandbox, lambda result: print(json.dumps(result)))
 
 

@@ -6,14 +6,12 @@ size, E the hidden size, V the vocabulary.
 """
 
 import os
-from collections.abc import Callable, Sequence
-from itertools import accumulate
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 from engine.errors import AzrError
 
@@ -82,56 +80,3 @@ def _attention(
 
 
 transformers.AttentionInterface.register("azr", _attention)
-
-
-class Causal:
-    """Attention over runs of tokens that lie end to end, with no padding and no mask between runs.
-
-    Run i has `queries[i]` tokens. They are the last of its `keys[i]` keys, which `key_index` picks from the
-    row, so that several runs can follow one prompt. Without it, a run sees itself alone.
-    """
-
-    def __init__(
-        self,
-        queries: Sequence[int],
-        device: torch.device,
-        keys: Sequence[int] | None = None,
-        key_index: Tensor | None = None,
-    ) -> None:
-        self._queries, self._keys, self._key_index = list(queries), list(keys or queries), key_index
-        self._starts = [
-            torch.tensor([0, *accumulate(sizes)], dtype=torch.int32, device=device)
-            for sizes in (self._queries, self._keys)
-        ]
-
-    def __call__(self, _layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        if self._key_index is not None:
-            key, value = key.index_select(0, self._key_index), value.index_select(0, self._key_index)
-        if query.is_cuda and query.dtype == torch.bfloat16:
-            return self._flash(query, key, value, scale)
-        # In fp32, because in bf16 a CPU compiles new kernels for each new length.
-        keys, values = key.float().split(self._keys), value.float().split(self._keys)
-        runs = zip(query.float().split(self._queries), keys, values, strict=True)
-        return torch.cat([_attend_run(*run, scale) for run in runs]).to(query.dtype)
-
-    def _flash(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        from torch.nn.attention.varlen import varlen_attn
-
-        key, value = (kv.repeat_interleave(query.shape[1] // kv.shape[1], dim=1) for kv in (key, value))
-        longest = max(self._queries), max(self._keys)
-        query_starts, key_starts = self._starts
-        output = varlen_attn(
-            query, key, value, query_starts, key_starts, *longest, scale=scale, window_size=(-1, 0)
-        )
-        assert isinstance(output, Tensor)
-        return output
-
-
-def _attend_run(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-    earlier = len(key) - len(query)
-    mask = query.new_ones(len(query), len(key), dtype=torch.bool).tril(earlier) if earlier else None
-    query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
-    output = scaled_dot_product_attention(
-        query, key, value, mask, is_causal=not earlier, scale=scale, enable_gqa=True
-    )
-    return output[0].transpose(0, 1)

@@ -6,11 +6,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from engine.attention import Causal
 from engine.config import Config, Learner, Sampler
 from engine.gpus import visible_gpus
 from engine.learning.trainer import Trainer
 from engine.messages import Batch, Request, Sample, Update
-from engine.model import Causal, load_model
+from engine.model import load_model
 from engine.monitor.metrics import Metrics
 from engine.monitor.progress import Progress
 from engine.planning.memory import rank_bytes

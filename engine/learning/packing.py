@@ -7,8 +7,8 @@ from itertools import chain
 import torch
 from torch import Tensor
 
+from engine.attention import Causal
 from engine.messages import Sample
-from engine.model import Causal
 from engine.shape import Shape
 
 # Samples with the same prompt.

@@ -30,11 +30,11 @@ class _Line(Struct):
     answer: str | None = None
 
 
-def read_tasks(path: Path, kinds: Mapping[str, Kind]) -> Iterator[Entry]:
-    """An official triplet is a task of both deduction and abduction. Stored outputs are never trusted."""
+def read_tasks(path: Path, kinds: Mapping[str, Kind], twice: bool = True) -> Iterator[Entry]:
+    """With `twice`, an official triplet is a task of both deduction and abduction. Outputs are not read."""
     for place, line in read_json_lines(path, _Line):
         if line.kind is None and line.snippet is not None:
-            names = ["deduction", "abduction"] if line.inputs is None else ["induction"]
+            names = ["deduction", "abduction"][: 1 + twice] if line.inputs is None else ["induction"]
             program = "\n".join([*(i for i in line.imports if i not in line.snippet), line.snippet])
         elif line.kind is None or line.program is None:
             raise AzrError(f"{place}: a task needs the fields `kind` and `program`.")

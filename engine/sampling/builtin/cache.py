@@ -9,7 +9,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from engine.model import Attend, Causal
+from engine.attention import Causal
+from engine.model import Attend
 from engine.shape import Shape
 
 HEADROOM = 1.25  # A shelf grows this much past the need, in both directions, so that it is rarely copied.

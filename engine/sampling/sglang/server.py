@@ -27,6 +27,11 @@ class _Span(msgspec.Struct):
     end: int
 
 
+class _Token(msgspec.Struct, array_like=True, gc=False):
+    logprob: float
+    id: int
+
+
 class _Finish(msgspec.Struct):
     type: str
     message: str | None = None
@@ -34,7 +39,7 @@ class _Finish(msgspec.Struct):
 
 class _Meta(msgspec.Struct):
     finish_reason: _Finish
-    output_token_logprobs: list[tuple[float, int, None]] = []
+    output_token_logprobs: list[_Token] = []
     weight_versions: list[_Span] = []
 
 
@@ -111,15 +116,16 @@ class Server:
 
     async def _complete(self, request: Request) -> Completion:
         meta = await self._generate(request, request.max_tokens)
-        tokens = [token for _, token, _ in meta.output_token_logprobs]
-        spans = [span for span in meta.weight_versions if span.version.isdecimal()]
-        versions = [int(span.version) for span in spans for _ in range(span.start, span.end)]
+        tokens, versions = [token.id for token in meta.output_token_logprobs], list[int]()
+        for span in meta.weight_versions:
+            if span.version.isdecimal():
+                versions += [int(span.version)] * (span.end - span.start)
         if not tokens or len(versions) != len(tokens):
             raise Died(
                 f"SGLang at {self.url} sent a sample without this run's version on every token. "
                 "It may have restarted, or be older than 0.5.23."
             )
-        logprobs = [logprob for logprob, _, _ in meta.output_token_logprobs]
+        logprobs = [token.logprob for token in meta.output_token_logprobs]
         return Completion(tokens, logprobs, versions, truncated=meta.finish_reason.type == "length")
 
     async def _generate(self, request: Request, max_tokens: int) -> _Meta:

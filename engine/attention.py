@@ -1,0 +1,92 @@
+"""Causal attention over a row of tokens in which several runs lie end to end.
+
+Shapes: T queries, S keys, H query heads, K key heads, Q query heads to a key head, D the head size.
+"""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+# Pairs of a query and a key for which a CPU does best with plain bf16 products. With fewer, compiling
+# kernels for each new length costs more than they save. With more, the scores take too much memory.
+_PLAIN_PAIRS = range(96**2, 1024**2)
+
+
+class Causal:
+    """Attention over runs of tokens that lie end to end, with no padding and no mask between runs.
+
+    Run i has `queries[i]` tokens. They are the last of its `keys[i]` keys, which `key_index` picks from the
+    row, so that several runs can follow one prompt. Without it, a run sees itself alone.
+    """
+
+    def __init__(
+        self,
+        queries: Sequence[int],
+        device: torch.device,
+        keys: Sequence[int] | None = None,
+        key_index: Tensor | None = None,
+    ) -> None:
+        self._queries, self._keys, self._key_index = list(queries), list(keys or queries), key_index
+        self._starts = [
+            torch.tensor([0, *accumulate(sizes)], dtype=torch.int32, device=device)
+            for sizes in (self._queries, self._keys)
+        ]
+
+    def __call__(self, _layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        if self._key_index is not None:
+            key, value = key.index_select(0, self._key_index), value.index_select(0, self._key_index)
+        if query.is_cuda and query.dtype == torch.bfloat16:
+            return self._flash(query, key, value, scale)
+        runs = zip(query.split(self._queries), key.split(self._keys), value.split(self._keys), strict=True)
+        return torch.cat([_attend_run(*run, scale) for run in runs])
+
+    def _flash(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        from torch.nn.attention.varlen import varlen_attn
+
+        key, value = (kv.repeat_interleave(query.shape[1] // kv.shape[1], dim=1) for kv in (key, value))
+        longest = max(self._queries), max(self._keys)
+        query_starts, key_starts = self._starts
+        output = varlen_attn(
+            query, key, value, query_starts, key_starts, *longest, scale=scale, window_size=(-1, 0)
+        )
+        assert isinstance(output, Tensor)
+        return output
+
+
+def _attend_run(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    (T, H, D), (S, K, _), dtype = query.shape, key.shape, query.dtype
+    if dtype == torch.bfloat16 and T * S in _PLAIN_PAIRS:
+        query_KXD = query.reshape(T, K, -1, D).permute(1, 2, 0, 3).reshape(K, -1, D)
+        probs_KXS = _Probabilities.apply(query_KXD, key.transpose(0, 1).contiguous(), T, scale or D**-0.5)  # type: ignore[no-untyped-call]
+        output_KXD: Tensor = probs_KXS @ value.transpose(0, 1).contiguous()
+        return output_KXD.view(H, T, D).transpose(0, 1)
+    mask = query.new_ones(T, S, dtype=torch.bool).tril(S - T) if S > T else None
+    query, key, value = (tensor.float().transpose(0, 1)[None] for tensor in (query, key, value))
+    output = scaled_dot_product_attention(
+        query, key, value, mask, is_causal=S == T, scale=scale, enable_gqa=True
+    )
+    return output[0].transpose(0, 1).to(dtype)
+
+
+class _Probabilities(torch.autograd.Function):
+    """The softmax of scores, for X = Q * T rows. Only the scores need fp32: some models' run to thousands."""
+
+    @staticmethod
+    def forward(ctx: Any, query_KXD: Tensor, key_KSD: Tensor, T: int, scale: float) -> Tensor:
+        K, S, _ = key_KSD.shape
+        scores_KQTS = (query_KXD.float().mul_(scale) @ key_KSD.float().mT).view(K, -1, T, S)
+        scores_KQTS += scores_KQTS.new_full((T, S), -torch.inf).triu_(S - T + 1)
+        probs_KXS = scores_KQTS.softmax(-1).view(K, -1, S).to(query_KXD.dtype)
+        ctx.save_for_backward(query_KXD, key_KSD, probs_KXS)
+        ctx.scale = scale
+        return probs_KXS
+
+    @staticmethod
+    def backward(ctx: Any, d_probs_KXS: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        query_KXD, key_KSD, probs_KXS = ctx.saved_tensors
+        d_scores_KXS = torch._softmax_backward_data(d_probs_KXS, probs_KXS, -1, probs_KXS.dtype)
+        return d_scores_KXS @ key_KSD * ctx.scale, d_scores_KXS.mT @ query_KXD * ctx.scale, None, None
