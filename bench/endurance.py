@@ -12,7 +12,9 @@ _EARLY, _LATE = slice(300, 400), slice(890, 990)
 
 
 def run() -> Iterator[Result]:
-    with replayed(40, "steps=1000", "selfplay.induction_inputs=2", "selfplay.probes=1") as long:
+    with replayed(
+        40, "steps=1000", "selfplay.induction_inputs=2", "selfplay.probes=1", parameter="row"
+    ) as long:
         long.train()
     steps = [
         (b.seconds - a.seconds, b.cpu_seconds - a.cpu_seconds, b.resident_gb) for a, b in pairwise(long.marks)

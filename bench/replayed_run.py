@@ -75,10 +75,10 @@ class ReplayedRun(Run):
 
 
 @contextmanager
-def replayed(mean_tokens: int, *settings: str) -> Iterator[ReplayedRun]:
+def replayed(mean_tokens: int, *settings: str, parameter: str = "items") -> Iterator[ReplayedRun]:
     """A run of the paper's config, ready to train."""
     model = fetch(SMALL_MODEL)
-    command = [sys.executable, "-m", "bench.replay", str(model), str(mean_tokens)]
+    command = [sys.executable, "-m", "bench.replay", str(model), str(mean_tokens), parameter]
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with (
         subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server,

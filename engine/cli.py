@@ -155,6 +155,8 @@ def evaluate(
     from engine.monitor.lines import score_line
     from engine.runtime.evaluate import Evaluation
 
+    if answers and samples and not baseline:
+        raise AzrError("--samples asks a model for more answers. In --answers, each line is one sample.")
     given = [f"evaluation.{key}={value}" for key, value in (("samples", samples), ("limit", limit)) if value]
     evaluation = Evaluation(
         model, suite, [*overrides, *given], out, lambda note: print(note, file=sys.stderr)
@@ -237,7 +239,9 @@ def export(
 
 
 @app.command
-def monitoring(folder: Path, /, *, port: int = 9477) -> None:
+def monitoring(
+    folder: Path, /, *, port: Annotated[int, Parameter(validator=validators.Number(gte=1, lte=65535))] = 9477
+) -> None:
     """Write out Prometheus's config, alert rules, the Grafana dashboard and a compose file for both.
 
     Args:

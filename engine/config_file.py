@@ -152,6 +152,11 @@ def _check_together(config: Config) -> None:
         raise AzrError("With selfplay.propose off, the tasks must come from selfplay.seed_file. Set it.")
     if config.learner.launcher and not config.learner.ranks:
         raise AzrError("Set learner.ranks to the number of ranks that learner.launcher starts.")
+    if sampler.backend == "sglang" and 6 * sampler.patience_seconds > config.stall_seconds:
+        raise AzrError(
+            "The run would stop before a hung server is replaced. "
+            "Make stall_seconds at least 6 times sampler.patience_seconds."
+        )
     for url in sampler.urls:
         if "@" in url:
             raise AzrError("sampler.urls holds a password, which would be stored. Set AZR_SGLANG_API_KEY.")

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeVar
@@ -11,7 +12,7 @@ import msgspec
 from engine.errors import AzrError
 
 T = TypeVar("T")
-_UNREADABLE = (OSError, UnicodeDecodeError, EOFError)
+_UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 def read_text(path: Path) -> str:
@@ -31,10 +32,12 @@ def read_json_lines(path: Path, kind: type[T]) -> Iterator[tuple[str, T]]:
 
 
 def _lines(path: Path) -> Iterator[str]:
+    opener = gzip.open if path.suffix == ".gz" else open
     try:
-        with (gzip.open if path.suffix == ".gz" else open)(
-            path.expanduser(), "rt", encoding="utf-8-sig"
-        ) as file:
-            yield from file
-    except _UNREADABLE as error:
-        raise AzrError(f"Cannot read {path} as UTF-8 text: {error}") from None
+        with opener(path.expanduser(), "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
+            for number, line in enumerate(file, 1):
+                if _UNDECODED.search(line):
+                    raise AzrError(f"{path}, line {number}: it is not UTF-8. Save the file as UTF-8.")
+                yield line
+    except (OSError, EOFError) as error:
+        raise AzrError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None

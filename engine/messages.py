@@ -1,5 +1,7 @@
 """What passes between the engine, the samplers and the learner. Text never does: only token ids."""
 
+import math
+
 from msgspec import Struct
 
 from engine.config import Config
@@ -116,6 +118,7 @@ class LearnerSetup(Struct):
     checkpoints: str
     version: int = 0
     resume: str | None = None
+    memory: float = math.inf  # the bytes of its device that a rank may use
 
 
 class SamplerSetup(Struct):

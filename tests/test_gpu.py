@@ -54,8 +54,7 @@ def test_the_memory_arithmetic_covers_the_real_peak(one_rank, tmp_path):
     sizes = {"hidden_size": 2048, "intermediate_size": 11008, "num_attention_heads": 16, "head_dim": 128}
     folder, settings = make_model(tmp_path, "qwen2", vocab_size=151936, **sizes), Learner()
     torch.cuda.reset_peak_memory_stats()
-    trainer = Trainer(load_model(str(folder), "auto", 128), settings, 1.0, GPU, torch.bfloat16)
-    trainer._roomy = False
+    trainer = Trainer(load_model(str(folder), "auto", 128), settings, 1.0, GPU, torch.bfloat16, memory=0)
     samples = [Sample([first] * 6144, [2] * 8096, [-12.0] * 8096, 1.0, 1.0) for first in range(2)]
     trainer.accumulate(Batch("longest", samples, last=True), Update())
     trainer.step()

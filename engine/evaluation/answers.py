@@ -78,7 +78,7 @@ class Answerer:
             if len(answers) < count:
                 async with limiter:
                     responses = await self._respond(problem, suite.max_tokens, len(answers), count)
-                fresh = [suite.extract(response) for response in responses]
+                fresh = [suite.extract(response, problem.hints) for response in responses]
                 lines = [
                     Line(problem.id, a, suite.name, digest, r) for a, r in zip(fresh, responses, strict=True)
                 ]

@@ -3,8 +3,9 @@
 import re
 from typing import Any
 
+from engine.evaluation import extraction
 from engine.evaluation.livecodebench import MODULES
-from engine.evaluation.suite import Problem, Suite, extract_program, one_by_one, run_harness
+from engine.evaluation.suite import Problem, Suite, one_by_one, run_harness
 from sandbox import Sandbox
 
 _SECONDS = 300  # for all of a problem's tests, and the reference's runs of them
@@ -21,14 +22,15 @@ def _problem(row: dict[str, Any], _: int) -> Problem:
     else:
         question = "\n".join([row["prompt"].strip().strip('"').strip(), *row.get("test_list", ())[:1], _ASK])
     opening = row["prompt"] if humaneval else ""
+    hints = (f"def {row['entry_point']}(",) if "entry_point" in row else ()
     if "plus_input" in row:
         inputs = [*row["base_input"], *row["plus_input"]]
         tests = (name, opening + row["canonical_solution"], inputs, row["atol"])
-        return Problem(name, question, (opening, row["entry_point"], tests))
+        return Problem(name, question, (opening, row["entry_point"], tests), hints)
     script = "\n".join(
         [*row.get("test_imports", ()), row["test"], f"check({row['entry_point']})" if humaneval else ""]
     )
-    return Problem(name, question, (opening, row.get("entry_point"), script))
+    return Problem(name, question, (opening, row.get("entry_point"), script), hints)
 
 
 async def _grade(box: Sandbox, problem: Problem, program: str) -> bool:
@@ -49,7 +51,7 @@ def _suite(name: str, hub: str) -> Suite:
         average="code",
         hub=hub,
         problem=_problem,
-        extract=extract_program,
+        extract=extraction.program,
         grade=grade,
         modules=MODULES,
     )

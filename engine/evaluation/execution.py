@@ -3,11 +3,11 @@
 By their rules an answer is any expression, and it is right if `assert output == answer` passes in 3 s.
 """
 
-import re
 from typing import Any
 
+from engine.evaluation.extraction import assertion
 from engine.evaluation.livecodebench import MODULES, PRELUDE
-from engine.evaluation.suite import Problem, Suite, code_blocks, final_part, one_by_one, run_harness
+from engine.evaluation.suite import Problem, Suite, one_by_one, run_harness
 from sandbox import Sandbox
 
 _SECONDS = 3
@@ -21,8 +21,6 @@ assert {call} == {output}
 Give the completed assertion, on one line, in a fenced block."""
 _FIND_INPUT = "Replace ?? with arguments that make the assertion pass. Any that do are right."
 _FIND_OUTPUT = "Replace ?? with the literal that makes the assertion pass."
-# An assertion's two sides, split at the first `==` that is outside a string.
-_SIDES = re.compile(r"""(?:assert\s+)?((?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[^'"])*?)==(.*)""")
 
 
 def _input_problem(row: dict[str, Any], _: int) -> Problem:
@@ -33,19 +31,6 @@ def _input_problem(row: dict[str, Any], _: int) -> Problem:
 def _output_problem(row: dict[str, Any], call: str, prelude: str = "") -> Problem:
     question = _QUESTION.format(goal=_FIND_OUTPUT, code=row["code"], call=call, output="??")
     return Problem(str(row["id"]), question, (prelude + row["code"], row["output"], call))
-
-
-def _sides(response: str) -> tuple[str | None, str | None]:
-    """Of the last assertion. A lone line stands for whichever side was asked for."""
-    lines = "\n".join(code_blocks(response) or [final_part(response)]).strip().splitlines()
-    for line in (line.strip().strip("`") for line in reversed(lines)):
-        if (line.startswith("assert") or len(lines) == 1) and (sides := _SIDES.match(line)):
-            return (
-                (None, None)
-                if "??" in sides[2][:4] or "(??)" in line
-                else (sides[1].strip(), sides[2].strip())
-            )
-    return (lines[0], lines[0]) if len(lines) == 1 else (None, None)
 
 
 async def _grade(box: Sandbox, problem: Problem, answer: str) -> bool:
@@ -60,21 +45,21 @@ CRUXEVAL_I = Suite(
     name="cruxeval-i",
     hub="cruxeval-org/cruxeval",
     problem=_input_problem,
-    extract=lambda response: _sides(response)[0],
+    extract=lambda response, _: assertion(response)[0],
     grade=one_by_one(_grade),
 )
 CRUXEVAL_O = Suite(
     name="cruxeval-o",
     hub="cruxeval-org/cruxeval",
     problem=lambda row, _: _output_problem(row, f"f({row['input']})"),
-    extract=lambda response: _sides(response)[1],
+    extract=lambda response, _: assertion(response)[1],
     grade=one_by_one(_grade),
 )
 LIVECODEBENCH_EXECUTION = Suite(
     name="livecodebench-execution",
     hub="livecodebench/execution-v2",
     problem=lambda row, _: _output_problem(row, row["input"], PRELUDE),
-    extract=lambda response: _sides(response)[1],
+    extract=lambda response, _: assertion(response)[1],
     grade=one_by_one(_grade),
     modules=MODULES,
 )

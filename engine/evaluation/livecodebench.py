@@ -10,7 +10,8 @@ from typing import Any
 import trio
 
 from engine.errors import AzrError
-from engine.evaluation.suite import Problem, Suite, extract_program, one_by_one, run_harness
+from engine.evaluation import extraction
+from engine.evaluation.suite import Problem, Suite, one_by_one, run_harness
 from sandbox import Sandbox
 
 # Its programs may use any name from these modules without an import. Later ones hide earlier ones.
@@ -18,7 +19,7 @@ _OPEN = "string re datetime collections heapq bisect copy math random statistics
 _OPEN += " io sys json builtins typing"
 PRELUDE = "".join(f"from {name} import *\n" for name in _OPEN.split())
 PRELUDE += f"import {', '.join(_OPEN.split())}\nsys.setrecursionlimit(50000)\n"
-MODULES = (*_OPEN.split(), "threading", "hashlib", "signal", "time", "numpy")
+MODULES = (*_OPEN.split(), "ast", "threading", "hashlib", "signal", "time", "numpy")
 
 _SECONDS = 6
 _MOST_BYTES = 1 << 30  # of one problem's private tests
@@ -31,9 +32,9 @@ def _problem(row: dict[str, Any], _: int) -> Problem:
         form = f"Complete this code.\n```python\n{row['starter_code']}\n```"
     method = json.loads(row["metadata"] or "{}").get("func_name")
     question = f"{row['question_content']}\n\n{form}\nGive the whole solution in one fenced block."
-    return Problem(
-        str(row["question_id"]), question, (method, row["public_test_cases"], row["private_test_cases"])
-    )
+    checks = method, row["public_test_cases"], row["private_test_cases"]
+    hints = (f"def {method}",) if method else ("input(", "stdin", "open(0")
+    return Problem(str(row["question_id"]), question, checks, hints)
 
 
 def read_tests(text: str) -> list[dict[str, str]]:
@@ -95,7 +96,7 @@ LIVECODEBENCH = Suite(
     hub="livecodebench/code_generation_lite",
     files=("test.jsonl|test[2-5].jsonl",),
     problem=_problem,
-    extract=extract_program,
+    extract=extraction.program,
     grade=one_by_one(_grade),
     modules=MODULES,
 )

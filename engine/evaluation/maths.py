@@ -7,40 +7,16 @@ from typing import Any
 
 from engine.concurrency import each
 from engine.errors import AzrError
-from engine.evaluation.suite import Attempt, NeedsModule, Problem, Suite, final_part, run_harness
+from engine.evaluation.extraction import boxed, math_answer
+from engine.evaluation.suite import Attempt, NeedsModule, Problem, Suite, run_harness
 from sandbox import Sandbox
 
 _SECONDS = 3  # for each comparison
 _TOGETHER = 32  # comparisons in one job, since the LaTeX parser is slow until it has warmed up
-_NUMBER = re.compile(r"-?\d[\d,]*(?:\.\d+)?")
+# Math-Verify would read the e of 4.5e33 as Euler's number.
+_SCIENTIFIC = re.compile(r"(?<![^\s=])(-?\d++\.?\d*+)[eE]([-+]?\d++)$")
 _LAZY = re.compile(r"ImportError: ((?:antlr4|sympy|mpmath|latex2sympy2_extended)(?:\.[a-zA-Z]\w*)+)")
 _CONTROL = ("\\frac{1}{2}", "0.5")
-
-
-def boxed(text: str) -> str | None:
-    """What the last \\boxed holds."""
-    _, found, rest = text.rpartition("\\boxed")
-    if found and rest.lstrip().startswith("{"):
-        depth = 0
-        for brace in re.finditer(r"\\.|[{}]", rest):
-            depth += {"{": 1, "}": -1}.get(brace[0], 0)
-            if not depth:
-                return rest[rest.index("{") + 1 : brace.start()].strip() or None
-    return None
-
-
-def _extract(response: str) -> str | None:
-    """A boxed answer, or a short one in answer tags, or else the last number."""
-    final = final_part(response).strip()
-    if answer := boxed(final) or boxed(response):
-        return answer
-    if (
-        "</answer>" in response
-        and final
-        and not re.search(r"\n|(?<![\\a-z])[a-z]{3,} ", final, re.IGNORECASE)
-    ):
-        return final.strip("$.")
-    return next((number.replace(",", "") for number in reversed(_NUMBER.findall(final))), None)
 
 
 def _problem(row: dict[str, Any], number: int) -> Problem:
@@ -55,8 +31,12 @@ def _problem(row: dict[str, Any], number: int) -> Problem:
     return Problem(str(name), f"{text}\n\nPut your final answer in \\boxed{{}}.", gold)
 
 
+def _latex(answer: str) -> str:
+    return _SCIENTIFIC.sub(r"\1\\times10^{\2}", answer.replace("np.", "\\"))
+
+
 async def _grade(box: Sandbox, attempts: Sequence[Attempt]) -> list[bool]:
-    pairs = [(problem.checks, answer) for problem, answer in attempts]
+    pairs = [(_latex(problem.checks), _latex(answer)) for problem, answer in attempts]
     batches = [pairs[start : start + _TOGETHER] for start in range(0, len(pairs), _TOGETHER)]
     return [verdict for verdicts in await each(partial(_compare, box), batches) for verdict in verdicts]
 
@@ -82,7 +62,7 @@ MATH_SUITES = [
         hub=hub,
         files=(f"{folder}/*.jsonl", f"{folder}/*.parquet"),
         problem=_problem,
-        extract=_extract,
+        extract=lambda response, _: math_answer(response),
         grade=_grade,
         modules=("math_verify", "antlr4.LL1Analyzer"),
         max_tokens=16000,

@@ -1,7 +1,7 @@
 """Grades a suite's answers, and turns the verdicts into figures. All are in percent."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from statistics import fmean, stdev
 from typing import Any
 
@@ -15,7 +15,7 @@ from engine.evaluation.suites import SUITES, Loaded
 from sandbox import Settings, open_sandbox
 
 _Z = 1.96  # for 95% confidence
-_WINDOW = 512  # answers graded at once
+_WINDOW = 128  # answers graded at once
 # The suites' tests are far larger than a task of self-play.
 _LIMITS = {"memory_mb": 4096, "source_chars": 1 << 27, "output_chars": 1 << 26}
 
@@ -47,8 +47,10 @@ class Score(Struct):
         return figures
 
 
-async def score(loaded: Loaded, answers: Answers, settings: Settings) -> Score:
-    """Identical answers to a problem are graded once."""
+async def score(
+    loaded: Loaded, answers: Answers, settings: Settings, tick: Callable[[], None] = lambda: None
+) -> Score:
+    """Identical answers to a problem are graded once. `tick` is called as the work goes on."""
     attempts = [
         (p, answer) for p in loaded.problems for answer in dict.fromkeys(answers[p.id]) if answer is not None
     ]
@@ -60,6 +62,7 @@ async def score(loaded: Loaded, answers: Answers, settings: Settings) -> Score:
                 while window := attempts[len(right) : len(right) + _WINDOW]:
                     keys = [(problem.id, answer) for problem, answer in window]
                     right |= zip(keys, await loaded.suite.grade(box, window), strict=True)
+                    tick()
         except* NeedsModule as needs:
             if (module := str(first(needs))) in modules:
                 raise AzrError(f"The {loaded.suite.name} grader cannot load {module}.") from None

@@ -1,7 +1,6 @@
 """What a benchmark suite must say of itself, and what the suites have in common."""
 
 import json
-import re
 from collections.abc import Awaitable, Callable, Sequence
 from functools import cache
 from pathlib import Path
@@ -13,19 +12,18 @@ from engine.concurrency import each
 from engine.errors import AzrError
 from sandbox import Result, Sandbox
 
-_FENCE = re.compile(r"^[ \t]*```.*\n?", re.MULTILINE)
-
 
 class NeedsModule(AzrError):
     """A part of the grader loads only on first use, and this sandbox lets a job open no file."""
 
 
 class Problem(Struct):
-    """`checks` is whatever the suite's grader needs."""
+    """`checks` is whatever the suite's grader needs. `hints` mark the block with its answer."""
 
     id: str
     question: str
     checks: Any
+    hints: tuple[str, ...] = ()
 
 
 Attempt = tuple[Problem, str]
@@ -41,8 +39,8 @@ class Suite(Struct, frozen=True, kw_only=True):
     files: tuple[str, ...] = ("**/*.jsonl", "**/*.parquet")
     # From a row in the publisher's format, and its number.
     problem: Callable[[dict[str, Any], int], Problem]
-    # The answer in a response, or None.
-    extract: Callable[[str], str | None]
+    # The answer in a response, given the problem's hints, or None.
+    extract: Callable[[str, Sequence[str]], str | None]
     grade: Grade
     # Loaded into the sandbox ahead, since some systems let a job open no file.
     modules: tuple[str, ...] = ()
@@ -59,25 +57,6 @@ async def run_harness(box: Sandbox, name: str, cpu_seconds: float, *arguments: o
     if len(source) > box.settings.source_chars:
         raise AzrError(f"A test of over {box.settings.source_chars:,} characters is too large to run.")
     return await box.run(_harness(name), source, cpu_seconds=cpu_seconds, gate=False)
-
-
-def final_part(response: str) -> str:
-    """What lies in the last answer tags, or after the thinking, or else the whole response."""
-    return response.rpartition("</think>")[2].rpartition("<answer>")[2].partition("</answer>")[0]
-
-
-def code_blocks(response: str) -> list[str]:
-    """The fenced blocks, of which the last may be cut off."""
-    return [block for block in _FENCE.split(final_part(response))[1::2] if block.strip()]
-
-
-def extract_program(response: str) -> str | None:
-    """The last block that defines something, since models often add an example after it."""
-    blocks = code_blocks(response)
-    defining = [
-        block for block in blocks or [final_part(response)] if re.search(r"^(def|class) ", block, re.M)
-    ]
-    return (defining or blocks or [""])[-1] or None
 
 
 @cache

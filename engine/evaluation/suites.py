@@ -56,7 +56,10 @@ def load_suite(entry: str, limit: int | None = None) -> Loaded:
 def _rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
     if path.suffix != ".parquet":
         return read_json_lines(path, dict[str, Any])
-    rows = require("pyarrow.parquet", "eval").read_table(path.expanduser()).to_pylist()
+    try:
+        rows = require("pyarrow.parquet", "eval").read_table(path.expanduser()).to_pylist()
+    except (OSError, ValueError) as error:
+        raise AzrError(f"Cannot read {path} as Parquet: {type(error).__name__}: {error}") from None
     return ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
 
 

@@ -66,7 +66,8 @@ def main() -> None:
     if dist.get_world_size() != config.learner.ranks:
         raise AzrError(f"learner.ranks is {config.learner.ranks}, but {dist.get_world_size()} were launched.")
     model = load_model(setup.model, "auto", config.selfplay.longest)
-    trainer = Trainer(model, config.learner, config.selfplay.temperature, device, compute_dtype(device))
+    temperature, dtype = config.selfplay.temperature, compute_dtype(device)
+    trainer = Trainer(model, config.learner, temperature, device, dtype, setup.memory)
     publisher = Publisher(trainer, setup.snapshots, engine.report)
     checkpoints = Checkpoints(
         trainer, setup, engine.report, dist.new_group(backend="gloo", timeout=_PATIENCE)

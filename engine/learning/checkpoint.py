@@ -12,7 +12,7 @@ import torch.distributed as dist
 from safetensors import SafetensorError
 from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
-from torch.distributed.checkpoint.filesystem import FileSystemReader
+from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import async_save, save
@@ -51,13 +51,15 @@ class Checkpoints:
             return
         self._latest, folder = version, self._folder / f"partial-{version}"
         state, snapshot = self._trainer.state(), self._trainer.snapshot()
+        # Copying ahead would open a context on the first GPU, from every rank's writing thread.
+        writer = FileSystemWriter(folder, per_thread_copy_ahead=0)
         if background:
-            future = async_save(state, checkpoint_id=folder, process_group=self._group)
+            future = async_save(state, storage_writer=writer, process_group=self._group)
             assert isinstance(future, Future)
             self._writer = Thread(target=self._finish, args=(future.result, snapshot, version, folder))
             self._writer.start()
         else:
-            write = partial(save, state, checkpoint_id=folder, process_group=self._group)
+            write = partial(save, state, storage_writer=writer, process_group=self._group)
             self._finish(write, snapshot, version, folder)
 
     def _finish(

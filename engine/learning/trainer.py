@@ -1,5 +1,6 @@
 """One rank's part in training: fp32 master weights sharded by FSDP2, and compute in a narrower type."""
 
+import math
 from copy import deepcopy
 from functools import partial
 from itertools import chain
@@ -44,12 +45,19 @@ class Trainer:
     """Every rank of the default process group must make the same calls, with the same batches."""
 
     def __init__(
-        self, model: Model, settings: Learner, temperature: float, device: torch.device, dtype: torch.dtype
+        self,
+        model: Model,
+        settings: Learner,
+        temperature: float,
+        device: torch.device,
+        dtype: torch.dtype,
+        memory: float = math.inf,
     ) -> None:
+        """`memory` is the bytes of its device that a rank may use."""
         self.model, self._settings, self._device = model, settings, device
         self._rank, self._ranks = dist.get_rank(), dist.get_world_size()
         self._shape = Shape.of(model.config.to_dict())
-        self._roomy = _has_room(self._shape, settings, self._ranks, device)
+        self._roomy = has_room(self._shape, settings, self._ranks, memory)
         shard = partial(
             fully_shard,
             mesh=init_device_mesh(device.type, (self._ranks,)),
@@ -136,9 +144,3 @@ class Trainer:
 
 def _layers(model: Model) -> list[nn.Module]:
     return [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]
-
-
-def _has_room(shape: Shape, settings: Learner, ranks: int, device: torch.device) -> bool:
-    if device.type == "cpu":
-        return True
-    return has_room(shape, settings, ranks, torch.cuda.get_device_properties(device).total_memory)

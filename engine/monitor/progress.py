@@ -43,7 +43,7 @@ class Progress:
     def __init__(self, steps: int, now: Callable[[], float] = time.monotonic) -> None:
         self.steps, self._now = steps, now
         self.stage = "starting"
-        self.steps_done = self.tokens = self.retries = 0
+        self.steps_done = self.tokens = self.retries = self._ticks = 0
         self.episodes = dict.fromkeys(EPISODE_STAGES, 0)
         self.finished: Counter[tuple[int, str]] = Counter()  # episodes, by open step and kind
         self.servers: dict[str, str] = {}  # URLs by name
@@ -61,6 +61,10 @@ class Progress:
             yield
         finally:
             self.episodes[stage] -= 1
+
+    def tick(self) -> None:
+        """Tells the stall watch of work that nothing else here counts."""
+        self._ticks += 1
 
     def count_retry(self) -> None:
         self.retries += 1
@@ -88,7 +92,13 @@ class Progress:
         """The deadline of every wait that has no other: raises after `patience` seconds with no change."""
         seen, since = None, trio.current_time()
         while trio.current_time() - since < patience:
-            state = (self.stage, self.steps_done, self.tokens, *(busy.inside for busy in self.busy.values()))
+            state = (
+                self.stage,
+                self.steps_done,
+                self.tokens,
+                self._ticks,
+                *(busy.inside for busy in self.busy.values()),
+            )
             if state != seen:
                 seen, since = state, trio.current_time()
             await trio.sleep(patience / 10)

@@ -65,7 +65,7 @@ async def _try_parts(given: Preflight, logs: Path, snapshots: Path, progress: Pr
     )  # none is due
     async with open_sandbox(config.sandbox) as box:
         say("sandbox", " ".join(box.layers))
-    setup = LearnerSetup(config, str(given.model), str(snapshots), str(logs))
+    setup = LearnerSetup(config, str(given.model), str(snapshots), str(logs), memory=given.rank_memory)
     async with (
         background(lambda: progress.watch(config.stall_seconds)),
         Samplers(

@@ -8,6 +8,7 @@ from engine.errors import AzrError
 
 # Keeps freed tensors' memory, which glibc would hand back and then fault in again page by page.
 _MALLOC = "glibc.malloc.mmap_threshold=33554432:glibc.malloc.trim_threshold=1073741824:glibc.malloc.hugetlb=1"
+SAMPLER_SHARE = 0.3  # of the memory of a GPU that also holds a learner rank
 _LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 

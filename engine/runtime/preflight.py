@@ -1,5 +1,6 @@
 """All that can be read and checked before a process starts, so that a mistake leaves no run directory."""
 
+import math
 from pathlib import Path
 
 from engine.config import Config
@@ -10,7 +11,7 @@ from engine.monitor.oversight import Screen
 from engine.planning import memory
 from engine.planning.split import settle_split
 from engine.runtime.model_folder import check_context, fetch
-from engine.runtime.placement import place
+from engine.runtime.placement import SAMPLER_SHARE, place
 from engine.runtime.snapshots import fit_in_memory, snapshots_bytes
 from engine.selfplay.batches import Scorer
 from engine.selfplay.kinds import KINDS
@@ -42,8 +43,9 @@ class Preflight:
         self.config = settle_split(config, self.shape, self.gpus)
         self.ranks = self.config.learner.ranks or 1
         self.placement = place(self.config, self.ranks, [gpu.id for gpu in self.gpus], usable_cores())
-        if self.gpus:
-            self._check_memory(min(gpu.memory for gpu in self.gpus))
+        share = 1 - SAMPLER_SHARE * any(seat.shared for seat in self.placement.samplers)
+        self.rank_memory = share * min((gpu.memory for gpu in self.gpus), default=math.inf)
+        self._check_memory(self.rank_memory)
         self.in_memory = fit_in_memory(config, self.shape)
 
     @property
@@ -59,12 +61,12 @@ class Preflight:
         card = self.gpus[-1].card if self.gpus else None
         return card.flops * self.ranks if card else None
 
-    def _check_memory(self, capacity: int) -> None:
+    def _check_memory(self, capacity: float) -> None:
         settings, longest = self.config.learner, self.config.selfplay.longest
         if not memory.fits(self.shape, settings, self.ranks, longest, capacity):
             needed = sum(memory.rank_bytes(self.shape, settings, self.ranks, longest).values())
             raise AzrError(
                 f"On {self.ranks} ranks the learner needs {needed / memory.USABLE / 1e9:.0f} GB of each "
-                f"GPU, which has {capacity / 1e9:.0f}. Raise learner.ranks, lower learner.micro_batch_tokens"
-                " or train a smaller model."
+                f"GPU, and may use {capacity / 1e9:.0f}. Raise learner.ranks, lower "
+                "learner.micro_batch_tokens or train a smaller model."
             )

@@ -60,7 +60,8 @@ async def open_learner(setup: LearnerSetup, seat: Seat, logs: Path, busy: Busy) 
         children = Children(nursery, logs)
         link = await children.link(setup, Report)
         if settings.launcher:
-            env = seat.env(loopback=False)
+            # torchrun would answer a scheduler's SIGTERM by ending the ranks before they checkpoint.
+            env = seat.env(loopback=False) | {"PET_SIGNALS_TO_HANDLE": "SIGINT,SIGHUP,SIGQUIT"}
             if seat.gpus:
                 del env["CUDA_VISIBLE_DEVICES"]  # Each node's is the launcher's business.
             await children.start("learner", [*settings.launcher, "-m", _MODULE, link.address], env)

@@ -59,7 +59,9 @@ class Recorder:
             return
         with self.progress.busy["evaluation"]:
             results = [
-                (await score(loaded, await answerer.answer(loaded), config.sandbox)).figures()
+                (
+                    await score(loaded, await answerer.answer(loaded), config.sandbox, self.progress.tick)
+                ).figures()
                 for loaded in self.given.suites
             ]
         passed = {result["suite"]: result["pass@1"] for result in results}

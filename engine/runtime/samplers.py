@@ -19,7 +19,7 @@ from engine.errors import AzrError, Died
 from engine.messages import SamplerSetup
 from engine.monitor.progress import Progress
 from engine.runtime.children import Children, python_module
-from engine.runtime.placement import Placement, Seat
+from engine.runtime.placement import SAMPLER_SHARE, Placement, Seat
 from engine.runtime.restarts import Restarts
 from engine.sampling import Sampler
 from engine.sampling.builtin.client import BuiltinSampler, Reply
@@ -94,7 +94,11 @@ class Samplers:
         deadline = trio.current_time() + patience
         while True:
             with trio.move_on_after(patience):
-                if await server.answers("model_info"):
+                if await (
+                    server.recovers()
+                    if veteran and self.config.sampler.urls
+                    else server.answers("model_info")
+                ):
                     return
             if not self.config.sampler.urls or (veteran and any(m.weights for m in self._fleet.members)):
                 deadline = trio.current_time() + patience
@@ -111,9 +115,10 @@ class Samplers:
             setup = await broadcast.prepare(server.client)
             link = await children.link(setup, broadcast.CourierReply)
             command = [*python_module("engine.learning.courier"), link.address]
-            await children.start(
-                f"courier-of-{name}", command, seat.env(loopback=setup.host.startswith("127."))
-            )
+            # SGLang turns this off, and both ends of a group must agree.
+            env = seat.env(loopback=setup.host.startswith("127."))
+            env["NCCL_CUMEM_ENABLE"] = os.environ.get("NCCL_CUMEM_ENABLE", "0")
+            await children.start(f"courier-of-{name}", command, env)
             await broadcast.join(server.client, link, setup, "nccl" if gpus else "gloo")
             server.transfer = partial(broadcast.transfer, server.client, link)
             return
@@ -142,7 +147,7 @@ class Samplers:
             flags += " --disable-overlap-schedule --max-running-requests 64"
             flags += f" --max-total-tokens {max(16384, 2 * config.selfplay.longest)}"
         elif seat.shared:
-            flags += " --mem-fraction-static 0.3"
+            flags += f" --mem-fraction-static {SAMPLER_SHARE}"
         command = [str(python), "-P", "-c", _LAUNCH, "sglang.launch_server", "--model-path", str(self.model)]
         await children.start(name, [*command, *flags.split(), *config.sampler.flags], env)
         return f"http://127.0.0.1:{port}"

@@ -151,7 +151,7 @@ class Schedule:
 
     def _check_agreement(self, step: int, update: Update) -> None:
         mismatch = fmean([fit.mismatch for fit in update.fits.values()] or [0])
-        if mismatch > self.config.learner.max_mismatch:
+        if not mismatch <= self.config.learner.max_mismatch:  # NaN too
             raise AzrError(
                 f"At step {step} the learner's logprobs differ from the sampler's by {mismatch:.2f} a token, "
                 "which is over learner.max_mismatch. Either the sampler computes another model, or "

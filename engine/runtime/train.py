@@ -67,7 +67,7 @@ class Run:
     def train(self) -> None:
         with ExitStack() as stack:
             self.directory = directory = stack.enter_context(open_run(self._path, self.config))
-            if directory.version >= self.config.steps:
+            if self._finished():
                 directory.checkpoints.tidy()
                 print(f"{self._path} has finished {directory.version} steps. To go on, raise steps.")
                 return
@@ -90,6 +90,12 @@ class Run:
             trio.run(self._supervise)
             log.info("run finished", model=str(self._path / "model"))
 
+    def _finished(self) -> bool:
+        version, steps = self.directory.version, self.config.steps
+        return version > steps or (
+            version == steps and (not self.given.suites or self.directory.has_evaluation(steps))
+        )
+
     def open_sampler(self) -> AbstractAsyncContextManager[Sampler]:
         given, folders = self.given, (self.directory.logs, self._snapshots)
         return Samplers(
@@ -100,7 +106,7 @@ class Run:
         checkpoints, version = self.directory.checkpoints, self.directory.version
         resume = str(checkpoints.path(version)) if version else None
         folders = str(self.given.model), str(self._snapshots), str(checkpoints.folder)
-        setup = LearnerSetup(self.config, *folders, version, resume)
+        setup = LearnerSetup(self.config, *folders, version, resume, self.given.rank_memory)
         return open_learner(
             setup, self.given.placement.learner, self.directory.logs, self.progress.busy["learner"]
         )
@@ -133,7 +139,7 @@ class Run:
                 partial(self.progress.watch, self.config.stall_seconds),
             )
             async with background(*watches), self._open_game() as (game, sampler):
-                while self.directory.version < self.config.steps:
+                while not self._finished():
                     try:
                         await self._attempt(game, sampler)
                     except* Died as deaths:
@@ -172,8 +178,8 @@ class Run:
             if version:
                 log.info("resumed", step=version)
             buffers = buffers or await self._seed(game)
-            if not version and not self.directory.has_evaluation():
-                await self._recorder.evaluate(0, answerer)
+            if not self.directory.has_evaluation(version):  # A stop may have cut it short.
+                await self._recorder.evaluate(version, answerer)
             self.progress.begin(version)
             parts = game, buffers, sampler, learner, record, self.progress
             async with trio.open_nursery() as nursery:

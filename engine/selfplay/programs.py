@@ -68,13 +68,14 @@ def strip(program: str, what: Collection[str]) -> str:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(program)
         if "globals" in what:
-            lines = io.StringIO(program, newline="").readlines()
+            lines = [line.encode() for line in io.StringIO(program, newline="")]  # Columns count bytes.
             for node in reversed(tree.body):
                 if not isinstance(node, _DEFINITIONS):
                     tree.body.remove(node)
-                    rows = slice(node.lineno - 1, node.end_lineno)
-                    lines[rows] = [""] * len(lines[rows])
-            program = "".join(lines).strip()
+                    first, last = node.lineno - 1, (node.end_lineno or node.lineno) - 1
+                    rest = lines[first][: node.col_offset] + lines[last][node.end_col_offset :].lstrip(b"; ")
+                    lines[first : last + 1] = [rest] if rest.strip() else []
+            program = b"".join(lines).decode().strip()
         if "comments" in what:
             for block in ast.walk(tree):
                 if isinstance(block, ast.Module | ast.FunctionDef | ast.ClassDef) and ast.get_docstring(

@@ -97,8 +97,8 @@ class RunDir:
     def record_evaluation(self, step: int, scores: Sequence[dict[str, Any]]) -> None:
         database.insert(self.path, {"evaluations": [(step, s["suite"], json.dumps(s)) for s in scores]})
 
-    def has_evaluation(self) -> bool:
-        return bool(database.select(self.path, "SELECT 1 FROM evaluations LIMIT 1"))
+    def has_evaluation(self, version: int) -> bool:
+        return bool(database.select(self.path, "SELECT 1 FROM evaluations WHERE step = ?", version - 1))
 
     def _seeded(self) -> bool:
         query = "SELECT 1 FROM tasks UNION ALL SELECT 1 FROM rollouts LIMIT 1"

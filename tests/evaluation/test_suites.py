@@ -110,6 +110,7 @@ async def test_humaneval_takes_a_function_or_a_body_and_has_a_tolerance(verdicts
     expected = {
         "    return sum(xs) / len(xs) + 1e-9": True,
         "from __future__ import annotations\nimport numpy as n\ndef mean(xs): return float(n.mean(xs))": True,
+        "def mean(xs): return sum(xs) / len(xs)\nassert mean([1]) == 7": True,
         "    return 2.0": False,
         "    return round(sum(xs) / len(xs), 3)": False,
         "    raise SystemExit": False,
@@ -148,6 +149,11 @@ async def test_math_answers_are_compared_by_value(verdicts):
     assert await verdicts("minerva", row, expected) == expected
 
 
+async def test_a_gold_answer_in_e_notation(verdicts):
+    expected = {r"4.5 \times 10^{33}": True, "4.5e33": True, "4.5e32": False}
+    assert await verdicts("minerva", {"question": "Find it.", "answer": "4.5e33"}, expected) == expected
+
+
 @pytest.mark.parametrize(
     ("name", "response", "answer"),
     [
@@ -157,6 +163,16 @@ async def test_math_answers_are_compared_by_value(verdicts):
         ("cruxeval-o", "```python\nassert f(1) == ??\n```", None),
         ("cruxeval-o", "I do not\nknow.", None),
         ("mbpp+", "```python\ndef g(): pass\n```\nUse:\n```python\ng()\n```", "def g(): pass\n"),
+        ("cruxeval-o", "```\nassert f(lambda x: x == 1) == [\n1]  # so\n```", "[\n1]"),
+        ("cruxeval-o", "It is `assert f(1) == '??a'`.", "'??a'"),
+        ("mbpp+", "Here: ```python\ndef g(): pass```\n```python\ndef test(): g()\n```", "def g(): pass\n"),
+        ("mbpp+", "1. Code:\n   ```python\n   def g():\n       pass\n   ```", "def g():\n    pass\n"),
+        ("mbpp+", "</think><answer> def g(): pass</answer>", "def g(): pass"),
+        ("livecodebench", "```python\nprint(3)\n```\nOutput:\n```\n3\n```", "print(3)\n"),
+        ("math500", r"<answer>The answer is $\frac{1}{2}$.</answer>", r"\frac{1}{2}"),
+        ("math500", "<answer>\n\\[\n\\frac{1}{2}\n\\]\n</answer>", r"\frac{1}{2}"),
+        ("math500", "<answer>.5</answer>", ".5"),
+        ("math500", "With $x$ fixed, the answer is 3/4.", "3/4"),
         ("mbpp+", "No idea.", None),
         ("math500", r"Try \boxed{1}. No: \boxed{\{\frac{1}{2}\}}.", r"\{\frac{1}{2}\}"),
         ("math500", r"</think><answer>$\frac{3}{4}$</answer>", r"\frac{3}{4}"),
@@ -165,7 +181,7 @@ async def test_math_answers_are_compared_by_value(verdicts):
     ],
 )
 def test_answers_are_found_in_responses(name, response, answer):
-    assert SUITES[name].extract(response) == answer
+    assert SUITES[name].extract(response, ["def g("]) == answer
 
 
 def test_a_row_of_another_suite_is_named(tmp_path):

@@ -52,7 +52,7 @@ def compare_on_rank(rank, folder, rendezvous):
 
     dist.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=rank, world_size=2)
     for roomy in (True, False):
-        trainer._has_room = lambda *_, roomy=roomy: roomy
+        trainer.has_room = lambda *_, roomy=roomy: roomy
         for sizes in ((4, 6), (1, 1)):  # with batches of one, the second rank never has a sample
             assert gradient_error(folder, Learner(micro_batch_tokens=64), sizes=sizes) < 1e-4
     assert gradient_error(folder, Learner(micro_batch_tokens=64, kl_weight=0.5), sizes=(1, 4)) < 1e-4

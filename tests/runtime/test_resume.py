@@ -15,7 +15,7 @@ import torch
 from engine.learning.checkpoint import read_weights
 from engine.store.checkpoints import Checkpoints
 from engine.store.database import read_steps, select
-from tests.runs import assert_whole, children, family, free_port, read_until, running, sets, wait_for
+from tests.runs import alive, assert_whole, children, family, free_port, read_until, running, sets, wait_for
 from tests.tiny import plain_model
 
 
@@ -53,12 +53,15 @@ def test_after_kill_9_the_same_command_resumes_and_nothing_checkpointed_changes(
     print(f"{kills} kills, {torn} in a checkpoint, {steps} steps", file=sys.stderr)
 
 
-def test_sigterm_checkpoints_and_the_run_resumes_on_two_ranks_under_torchrun(azr, lottery, tmp_path):
-    run = tmp_path / "run"
-    with running(lottery, run, "--set=checkpoint.every=1000", until="step 2") as engine:
+def test_sigterm_checkpoints_two_ranks_under_torchrun_and_the_run_resumes_on_one(azr, lottery, tmp_path):
+    run, torchrun = tmp_path / "run", f"'{Path(sys.executable).parent}/torchrun','--nproc-per-node=2'"
+    launcher = f"learner.launcher=[{torchrun},'--master-addr=127.0.0.1','--master-port={free_port()}']"
+    with running(
+        lottery, run, *sets(f"checkpoint.every=1000 learner.ranks=2 {launcher}"), until="step 2"
+    ) as engine:
         second = azr("train", lottery, "--run-dir", run)
-        for process in (*children(engine, "engine.learning"), engine):  # as a scheduler does
-            os.kill(process.pid, signal.SIGTERM)
+        for process in (*(p for p in engine.family if alive(p) and "engine.learning" in p.cmdline()), engine):
+            os.kill(process.pid, signal.SIGTERM)  # as a scheduler does
     assert "Another azr is training" in second.stderr
     assert engine.returncode == 128 + signal.SIGTERM
     done = latest(run)
@@ -68,12 +71,7 @@ def test_sigterm_checkpoints_and_the_run_resumes_on_two_ranks_under_torchrun(azr
     refused = azr("train", lottery, "--run-dir", run, "--set=selfplay.probes=5")
     assert "was started with selfplay.probes = 4, and cannot resume with 5" in refused.stderr
 
-    rendezvous = f"'--master-addr=127.0.0.1','--master-port={free_port()}'"
-    launcher = (
-        f"learner.launcher=['{Path(sys.executable).parent}/torchrun','--nproc-per-node=2',{rendezvous}]"
-    )
-    options = sets(f"steps={done + 2} learner.ranks=2 checkpoint.text_steps=1 {launcher}")
-    result = azr("train", lottery, "--run-dir", run, *options)
+    result = azr("train", lottery, "--run-dir", run, *sets(f"steps={done + 2} checkpoint.text_steps=1"))
     assert (result.returncode, result.stderr) == (0, "")
     assert_whole(run, done + 2)
     assert read_steps(run)[done]["mismatch"]["lottery/solve"] < 0.05

@@ -1,5 +1,6 @@
 """Runs a program and the reference on each of an EvalPlus problem's inputs, and compares by its rules."""
 
+import ast
 import json
 import math
 import signal
@@ -56,8 +57,11 @@ def f(arguments: str) -> bool:
 
 
 def load(program: str, entry: str) -> Any:
+    """As EvalPlus's sanitizer does, it drops the examples and tests that stand beside the definitions."""
     scope: dict[str, Any] = {}
-    exec(program, scope)
+    tree = ast.parse(program)
+    tree.body = [node for node in tree.body if not isinstance(node, ast.Assert | ast.Expr | ast.For | ast.If)]
+    exec(compile(tree, "<program>", "exec"), scope)
     return scope[entry]
 
 

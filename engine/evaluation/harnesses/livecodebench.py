@@ -10,6 +10,7 @@ from typing import Any
 
 def f(arguments: str) -> str:
     prelude, program, method, given = json.loads(arguments)
+    sys.set_int_max_str_digits(50_000)
     output = io.BytesIO()
     sys.stdin = io.TextIOWrapper(io.BytesIO(given.encode()))
     sys.stdout = stdout = io.TextIOWrapper(output, write_through=True)

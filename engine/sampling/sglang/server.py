@@ -64,6 +64,12 @@ class Server:
             return False
         return True
 
+    async def recovers(self) -> bool:
+        """Whether it generates again. One whose scheduler has hung still answers `model_info`."""
+        with suppress(Fault, Died):
+            await self.client.post("continue_generation")
+        return await self.answers("health")
+
     async def sample(self, request: Request) -> list[Completion]:
         if request.n > 1:
             # Cache the prompt first, or samples that arrive together would each compute it.
