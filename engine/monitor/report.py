@@ -66,7 +66,7 @@ class _Run:
             "steps": f"{len(steps)} of {self.settings['steps']}",
             "median step": f"{median(step['seconds'] for step in steps):.1f} s",
             "sampled tokens/s": f"{sum(step['sampled_tokens'] for step in steps) / self.seconds:,.0f}",
-            "valid and new, last 5 steps": f"{fmean(step['new_task_rate'] or 0 for step in steps[-5:]):.0%}",
+            "valid and new, lately": f"{fmean(step['new_task_rate'] or 0 for step in steps[-5:]):.0%}",
             "limited by": Counter(step["bottleneck"] for step in steps).most_common(1)[0][0],
             "flags": str(sum(self.flag_counts.values())),
         }
