@@ -26,8 +26,12 @@ def read_json_lines(path: Path, kind: type[T]) -> Iterator[tuple[str, T]]:
             try:
                 # Python's own parser, since published data holds Infinity and integers of any size.
                 value = msgspec.convert(json.loads(line), kind)
+            except json.JSONDecodeError as error:
+                raise AzrError(
+                    f"{path}, line {number}: each line must be one JSON object. {error.msg}."
+                ) from None
             except (ValueError, RecursionError) as error:
-                raise AzrError(f"{path}, line {number}: {getattr(error, 'msg', error)}") from None
+                raise AzrError(f"{path}, line {number}: {error}") from None
             yield f"{path}, line {number}", value
 
 
