@@ -150,8 +150,8 @@ async def test_math_answers_are_compared_by_value(verdicts):
 
 
 async def test_a_gold_answer_in_e_notation(verdicts):
-    expected = {r"4.5 \times 10^{33}": True, "4.5e33": True, "4.5e32": False}
-    assert await verdicts("minerva", {"question": "Find it.", "answer": "4.5e33"}, expected) == expected
+    expected = {r"4.5 \times 10^{-33}": True, "4.5e-33": True, "4.5e-32": False, "0": False}
+    assert await verdicts("minerva", {"question": "Find it.", "answer": "4.5e-33"}, expected) == expected
 
 
 @pytest.mark.parametrize(

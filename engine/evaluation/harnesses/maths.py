@@ -3,6 +3,7 @@
 import json
 import signal
 import sys
+from typing import Any
 
 import math_verify
 
@@ -26,6 +27,13 @@ def interrupt(*_: object) -> None:
     raise OutOfTime
 
 
+def tiny_and_apart(gold: list[Any], answer: list[Any]) -> bool:
+    """Math-Verify rounds to six decimals, by which all tiny numbers are equal."""
+    if not all(getattr(side[0], "is_comparable", False) for side in (gold, answer)):
+        return False
+    return bool(0 < abs(gold[0]) < 1e-3 and abs(answer[0] / gold[0] - 1) > 1e-3)
+
+
 def f(arguments: str) -> list[bool]:
     seconds, pairs = json.loads(arguments)
     signal.signal(signal.SIGPROF, interrupt)
@@ -35,7 +43,9 @@ def f(arguments: str) -> list[bool]:
         try:
             signal.setitimer(signal.ITIMER_PROF, seconds)
             gold, answer = (math_verify.parse(f"\\boxed{{{text}}}", parsing_timeout=None) for text in pair)
-            right = math_verify.verify(gold, answer, timeout_seconds=None)
+            right = math_verify.verify(gold, answer, timeout_seconds=None) and not tiny_and_apart(
+                gold, answer
+            )
             signal.setitimer(signal.ITIMER_PROF, 0)
         except OutOfTime:
             right = False
