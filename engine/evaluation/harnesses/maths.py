@@ -47,7 +47,8 @@ def f(arguments: str) -> list[bool]:
                 gold, answer
             )
             signal.setitimer(signal.ITIMER_PROF, 0)
-        except OutOfTime:
+        except (OutOfTime, ImportError):
+            signal.setitimer(signal.ITIMER_PROF, 0)
             right = False
         verdicts.append(bool(right))
     if witness.missing:
