@@ -12,7 +12,7 @@ from torch._C._distributed_c10d import HashStore
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
 
-from bench.timing import SMALL_MODEL, Result, take_turns, use_one_core, versus
+from bench.timing import SMALL_MODEL, Result, growth_gb, take_turns, use_one_core, versus
 from engine.config import Learner, SelfPlay
 from engine.learning.trainer import Trainer
 from engine.messages import Batch, Sample, Update
@@ -32,14 +32,14 @@ def run() -> Iterator[Result]:
     trainer = Trainer(load_model(folder, "auto", 1024), settings, 1.0, device, dtype)
     plain = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     update = Update()
-    ours, peer = take_turns(
-        {"ours": stepper(trainer, batches, update), "peer": padded(plain, batches, 4)}, 2, trim=True
-    ).values()
+    sides = {"ours": stepper(trainer, batches, update), "peer": padded(plain, batches, 4)}
+    ours, peer = take_turns(sides, 2).values()
     mfu = median(ours.rates) * update.flops / update.tokens / _matmul_peak(dtype)
     yield versus("learner", "tokens/s", ours, peer, f"MFU {mfu:.0%} of this core's best matmul")
+    ours_gb, peer_gb = map(growth_gb, sides.values())
     # Both sides also allocate their fp32 gradients in a step.
     gradients = 4 * plain.num_parameters() / 1e9
-    yield Result("learner-memory", "GB beyond gradients", ours.growth - gradients, peer.growth - gradients)
+    yield Result("learner-memory", "GB beyond gradients", ours_gb - gradients, peer_gb - gradients)
 
 
 def paper_batches(size: int, shrink: int) -> list[Batch]:

@@ -24,7 +24,8 @@ def _hardware() -> str:
 class Result(msgspec.Struct):
     """Medians in `unit`. Where there is no peer, `baseline` is the target.
 
-    `spread` is the wider side's (largest - smallest) / median, and `peak_gb` each side's resident memory.
+    `spread` is the wider side's (largest - smallest) / median, and `peak_gb` the process's memory in each
+    side's rounds.
     """
 
     name: str
@@ -42,38 +43,41 @@ class Result(msgspec.Struct):
 
     def line(self) -> str:
         spread = f"  spread {self.spread:.0%}" if self.spread is not None else ""
-        peak = f"  peak {self.peak_gb[0]:.1f} and {self.peak_gb[1]:.1f} GB" if self.peak_gb else ""
+        peak = f"  peak {self.peak_gb[0]:.2f} and {self.peak_gb[1]:.2f} GB" if self.peak_gb else ""
         figures = f"{self.ours:10,.2f} against {self.baseline:10,.2f} {self.unit}  {self.ratio:.2f}x"
         return f"{self.name:<24}{figures}{spread}{peak}  {self.note}".rstrip()
 
 
 class Side(msgspec.Struct):
-    """`growth` is how far memory rose in a round above where it began, in GB."""
-
     rates: list[float] = []
     peak: float = 0.0
-    growth: float = 0.0
 
 
-def take_turns(sides: Mapping[str, Callable[[], float]], rounds: int, trim: bool = False) -> dict[str, Side]:
-    """Each side does one round of work and returns how many units it did. A first round warms all up.
-
-    `trim` hands freed memory back before each round, so that a side's growth is its own.
-    """
+def take_turns(sides: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, Side]:
+    """Each side does one round of work and returns how many units it did. A first round warms all up."""
     seen = {name: Side() for name in sides}
     for number in range(1 + rounds):
         for name, work in sides.items():
-            if trim:
-                ctypes.CDLL(None).malloc_trim(0)
-            Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-            before, start = status_gb("VmRSS"), time.perf_counter()
+            _reset_peak()
+            start = time.perf_counter()
             rate = work() / (time.perf_counter() - start)
             if number:
-                side = seen[name]
-                side.rates.append(rate)
-                side.peak = max(side.peak, status_gb("VmHWM"))
-                side.growth = max(side.growth, status_gb("VmHWM") - before)
+                seen[name].rates.append(rate)
+                seen[name].peak = max(seen[name].peak, status_gb("VmHWM"))
     return seen
+
+
+def growth_gb(work: Callable[[], object]) -> float:
+    """How far memory rises in one round. Freed memory is handed back first, which would slow a timed one."""
+    ctypes.CDLL(None).malloc_trim(0)
+    _reset_peak()
+    before = status_gb("VmRSS")
+    work()
+    return status_gb("VmHWM") - before
+
+
+def _reset_peak() -> None:
+    Path("/proc/self/clear_refs").write_text("5")
 
 
 def versus(name: str, unit: str, ours: Side, baseline: Side, note: str = "") -> Result:
