@@ -1,7 +1,6 @@
-"""A stand-in for SGLang that replays made-up responses: `python -m bench.replay MODEL MEAN_TOKENS NAME`.
+"""A stand-in for SGLang that replays made-up responses: `python -m bench.replay MODEL MEAN_TOKENS`.
 
-It prints its port. A reply is held until 2,048 requests are open, or the client has gone quiet. NAME is the
-programs' parameter: with `items` in it, the judge takes a program to hold a set and runs it twice as often.
+It prints its port. A reply is held until 2,048 requests are open, or the client has gone quiet.
 """
 
 import asyncio
@@ -30,9 +29,8 @@ def f(items):
 
 
 class Replay:
-    def __init__(self, model: Path, mean: int, name: str) -> None:
+    def __init__(self, model: Path, mean: int) -> None:
         self._tokenizer = tokenizers.Tokenizer.from_file(str(model / "tokenizer.json"))
-        self._program = _PROGRAM.replace("items", name)
         self._mean, self._rng, self._numbers = mean, Random(0), count()
         self._thought = [f"[-0.6931471824645996,{token},null]" for token in self._ids(_THOUGHT)]
         self._thinking = cache(lambda times: ",".join(self._thought * times))
@@ -82,11 +80,11 @@ class Replay:
         """Every proposal is valid and new. A task's probes give a few different answers, mostly wrong."""
         guess = self._rng.randrange(4)
         if "Invent" in opening:
-            return f"```python\n{self._program.format(next(self._numbers))}\n```\n```input\n[3, 1, 2]\n```"
+            return f"```python\n{_PROGRAM.format(next(self._numbers))}\n```\n```input\n[3, 1, 2]\n```"
         if "Turn" in opening:
             inputs = "".join(f"```input\n[{next(self._numbers)}, 5]\n```\n" for _ in range(10))
             return f"{inputs}```message\nOdd items count.\n```"
-        return f"```python\n{self._program.format(guess)}\n```" if "hidden" in opening else f"[{guess}, 3]"
+        return f"```python\n{_PROGRAM.format(guess)}\n```" if "hidden" in opening else f"[{guess}, 3]"
 
     def _ids(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text).ids)
@@ -97,4 +95,4 @@ def _send(writer: asyncio.StreamWriter, body: str) -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run(Replay(Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3]).serve())
+    asyncio.run(Replay(Path(sys.argv[1]), int(sys.argv[2])).serve())

@@ -62,6 +62,9 @@ class ReplayedRun(Run):
             self._saved.close()
             self._published.close()
 
+    async def stop(self) -> None:
+        raise KeyboardInterrupt  # There is nothing to checkpoint.
+
     def _publish(self, version: int) -> None:
         weights = Weights(version, tempfile.mkdtemp(prefix="version-", dir=self._snapshots), {})
         self._published.send_nowait(Published(weights, Update(self._fits.copy(), 1.0, 1, 1.0, 1.0)))
@@ -75,10 +78,10 @@ class ReplayedRun(Run):
 
 
 @contextmanager
-def replayed(mean_tokens: int, *settings: str, parameter: str = "items") -> Iterator[ReplayedRun]:
+def replayed(mean_tokens: int, *settings: str) -> Iterator[ReplayedRun]:
     """A run of the paper's config, ready to train."""
     model = fetch(SMALL_MODEL)
-    command = [sys.executable, "-m", "bench.replay", str(model), str(mean_tokens), parameter]
+    command = [sys.executable, "-m", "bench.replay", str(model), str(mean_tokens)]
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with (
         subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server,

@@ -110,7 +110,7 @@ def _trl(folder: Path, scratch: str, texts: list[str], n: int, new: int) -> Call
         output_dir=scratch,
         use_cpu=True,
         bf16=compute_dtype(_CPU) == torch.bfloat16,
-        per_device_train_batch_size=n,  # Smaller passes are quicker on a CPU than one of the whole step.
+        per_device_train_batch_size=n,
         gradient_accumulation_steps=len(texts),
         num_generations=n,
         max_completion_length=new,

@@ -33,6 +33,8 @@ def _fetch(model: str, wanted: list[str], required: Sequence[str]) -> Path:
         except Exception as error:  # the hub's errors have no common base
             cause = str(error).strip().partition("\n")[0]
             raise AzrError(f"model {model} is not a folder, and could not be downloaded: {cause}") from None
+        if sys.stderr.isatty():
+            print(file=sys.stderr)  # The hub's last progress bar leaves its line open.
     for pattern in required:
         if not any(folder.glob(pattern)):
             raise AzrError(f"model {model} has no {pattern}. azr needs a Hugging Face model folder.")
