@@ -36,6 +36,10 @@ class Line(msgspec.Struct, omit_defaults=True):
     question: str | None = None
     response: str | None = None
 
+    @property
+    def text(self) -> str | None:
+        return None if self.answer is None else str(self.answer)
+
 
 def read_answers(path: Path, loaded: Loaded) -> Answers:
     """Every problem must have one, so that a score is never of a part by mistake."""
@@ -43,7 +47,7 @@ def read_answers(path: Path, loaded: Loaded) -> Answers:
     for place, line in read_json_lines(path, Line):
         if line.suite in (None, loaded.suite.name):
             if str(line.id) in answers:
-                answers[str(line.id)].append(None if line.answer is None else str(line.answer))
+                answers[str(line.id)].append(line.text)
             elif not loaded.partial:
                 example = loaded.problems[0].id
                 raise AzrError(
@@ -69,7 +73,7 @@ class Answerer:
         count, suite = self.config.evaluation.samples, loaded.suite
         known: dict[tuple[str, str | None], list[str | None]] = defaultdict(list)
         for line in _saved_lines(saved):
-            known[str(line.id), line.question].append(None if line.answer is None else str(line.answer))
+            known[str(line.id), line.question].append(line.text)
         limiter = trio.CapacityLimiter(max(1, _OPEN_SAMPLES // count))
 
         async def ask(problem: Problem) -> list[str | None]:

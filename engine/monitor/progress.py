@@ -8,6 +8,8 @@ from contextlib import contextmanager
 import trio
 
 from engine.errors import AzrError
+from engine.messages import Completion, Request
+from engine.sampling import Sampler
 
 EPISODE_STAGES = ("proposing", "validating", "solving", "grading")
 # A sampler counts as busy while even one long request is open, so any other part that is nearly full is the
@@ -61,6 +63,13 @@ class Progress:
             yield
         finally:
             self.episodes[stage] -= 1
+
+    async def sample(self, sampler: Sampler, request: Request) -> list[Completion]:
+        """Asks `sampler`, and counts its busy time and its tokens."""
+        with self.busy["sampler"]:
+            completions = await sampler.sample(request)
+        self.tokens += sum(len(completion.tokens) for completion in completions)
+        return completions
 
     def tick(self) -> None:
         """Tells the stall watch of work that nothing else here counts."""

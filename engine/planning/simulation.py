@@ -15,7 +15,7 @@ from trio.testing import MockClock
 
 from engine.concurrency import background
 from engine.config import Config, Rewards
-from engine.messages import Batch, Completion, Published, Request, Update, Weights
+from engine.messages import Batch, Published, Request, Update, Weights
 from engine.monitor.progress import Progress
 from engine.planning.costs import Hardware, ServerCosts, Workload, copy_seconds, server_costs
 from engine.planning.server import ModelServer, Tally
@@ -133,18 +133,12 @@ class Simulation:
         ]
         fleet = Fleet(members, math.inf, lambda *_: None, lambda: None)
 
-        async def sample(request: Request) -> list[Completion]:
-            with progress.busy["sampler"]:
-                completions = await fleet.sample(request)
-            progress.tokens += sum(len(completion.tokens) for completion in completions)
-            return completions
-
         async def record(outcome: Outcome) -> None:
             self._outcomes.append(outcome)
             self._marks.append((trio.current_time(), progress.busy["sampler"].seconds(), self._tally.syncing))
 
         kinds = {name: self._kind(name) for name in config.selfplay.kinds}
-        game = Game(config.selfplay, stand_in, stand_in, sample, ())
+        game = Game(config.selfplay, stand_in, stand_in, partial(progress.sample, fleet), ())
         buffers = Buffers(config, dict.fromkeys(kinds, (IDENTITY,)))
         tasks: list[Any] = [
             *(server.run for server in servers),

@@ -3,6 +3,7 @@
 import hashlib
 import tempfile
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from engine.evaluation.answers import Answerer, Answers, read_answers
 from engine.evaluation.scores import averages, score
 from engine.evaluation.suites import Loaded, load_suite
 from engine.gpus import visible_gpus
-from engine.messages import Completion, Request, Weights
+from engine.messages import Weights
 from engine.monitor.progress import Progress
 from engine.runtime.model_folder import fetch
 from engine.runtime.placement import place
@@ -71,12 +72,7 @@ class Evaluation:
         gpus = [] if config.device == "cpu" else [gpu.id for gpu in visible_gpus()]
         placement, progress = place(config, 0, gpus, usable_cores()), Progress(0)
         progress.stage = "evaluating"
-
-        async def sample(request: Request) -> list[Completion]:
-            with progress.busy["sampler"]:
-                return await sampler.sample(request)
-
-        answerer = Answerer(config, Tokenizer(model, config.selfplay.chat), Shape.read(model).context, sample)
+        tokenizer, context = Tokenizer(model, config.selfplay.chat), Shape.read(model).context
         with tempfile.TemporaryDirectory() as scratch:
             samplers = Samplers(
                 config, model, placement, folder, Path(scratch), progress, Restarts(config.max_restarts)
@@ -84,6 +80,7 @@ class Evaluation:
             async with background(lambda: progress.watch(config.stall_seconds)), samplers.open() as sampler:
                 if config.sampler.backend == "sglang":  # The built-in sampler starts with the model's own.
                     await sampler.load(Weights(0, str(model), {}))
+                answerer = Answerer(config, tokenizer, context, partial(progress.sample, sampler))
                 return [await answerer.answer(loaded, _file(folder, loaded)) for loaded in self._suites]
 
     def _folder(self, name: str, model: Path, config: Config) -> Path:

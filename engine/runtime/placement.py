@@ -48,10 +48,18 @@ def place(config: Config, ranks: int, gpus: Sequence[str], cores: int) -> Placem
     if ranks > len(gpus) > 0 and not config.learner.launcher:
         raise AzrError(f"learner.ranks is {ranks}, but only {len(gpus)} GPUs are visible. Lower it.")
     spare = gpus[: max(0, len(gpus) - ranks)]
-    most = (
-        (len(spare or gpus) // width if spare or len(gpus) < width else 1) if gpus else sampler.servers or 1
-    )
-    count = 0 if sampler.urls else 1 if sampler.backend == "builtin" else sampler.servers or max(1, most)
+    if not gpus:
+        most = sampler.servers or 1
+    elif spare:
+        most = len(spare) // width
+    else:
+        most = min(1, len(gpus) // width)  # One server may share the learner's GPUs.
+    if sampler.urls:
+        count = 0
+    elif sampler.backend == "builtin":
+        count = 1
+    else:
+        count = sampler.servers or max(1, most)
     if count > most:
         raise AzrError(
             f"{count} SGLang servers of {width} GPUs each do not fit beside {ranks} learner ranks on "

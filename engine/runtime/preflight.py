@@ -27,7 +27,7 @@ class Preflight:
 
     def __init__(self, config: Config) -> None:
         self.kinds = load_kinds(config.selfplay)
-        Scorer(config)
+        Scorer(config)  # refuses a custom reward that does not load
         named = config.selfplay.seed_file or ()
         files = [named] if isinstance(named, str) else named
         self.seeds = [entry for file in files for entry in read_tasks(Path(file), KINDS | self.kinds)]

@@ -15,7 +15,7 @@ from engine.concurrency import Level, background, each, until
 from engine.config import Config
 from engine.errors import Died, first
 from engine.evaluation.answers import Answerer
-from engine.messages import Completion, LearnerSetup, Request, Weights
+from engine.messages import LearnerSetup, Weights
 from engine.monitor.endpoint import serve_metrics
 from engine.monitor.logs import logging_to
 from engine.monitor.metrics import Metrics
@@ -113,19 +113,12 @@ class Run:
 
     @asynccontextmanager
     async def _open_game(self) -> AsyncIterator[tuple[Game, Sampler]]:
-        async def sample(request: Request) -> list[Completion]:
-            with self.progress.busy["sampler"]:
-                completions = await sampler.sample(request)
-            self.progress.tokens += sum(len(completion.tokens) for completion in completions)
-            return completions
-
         config = self.config
         async with open_sandbox(config.sandbox) as box, self.open_sampler() as sampler:
             log.info("sandbox ready", layers=" ".join(box.layers))
-            judge, modules = (
-                Judge(box, self.metrics.sandbox_job),
-                (*PURE_MODULES, *config.sandbox.extra_modules),
-            )
+            judge = Judge(box, self.metrics.sandbox_job)
+            modules = (*PURE_MODULES, *config.sandbox.extra_modules)
+            sample = partial(self.progress.sample, sampler)
             game = Game(
                 config.selfplay, judge, self.given.tokenizer, sample, modules, self.progress.episode_in
             )
