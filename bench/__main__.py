@@ -15,6 +15,7 @@ Name = Literal[
     "trl",
     "sampler",
     "learner",
+    "lora",
     "learner-gpu",
     "sandbox",
     "engine",
@@ -49,4 +50,5 @@ def main(
     return 0
 
 
-sys.exit(cyclopts.run(main))
+if __name__ == "__main__":
+    sys.exit(cyclopts.run(main))

@@ -12,11 +12,11 @@ from torch._C._distributed_c10d import HashStore
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
 
-from bench.timing import SMALL_MODEL, Result, growth_gb, take_turns, use_one_core, versus
-from engine.config import Learner, SelfPlay
+from bench.timing import CPU_PRECISION, SMALL_MODEL, Result, growth_gb, take_turns, use_one_core, versus
+from engine.config import Config, Learner, SelfPlay
 from engine.learning.trainer import Trainer
 from engine.messages import Batch, Sample, Update
-from engine.model import compute_dtype, load_model
+from engine.model import load_model, torch_dtype
 from engine.planning.costs import Workload
 from engine.runtime.model_folder import fetch
 
@@ -27,9 +27,10 @@ def run() -> Iterator[Result]:
     use_one_core()
     dist.init_process_group("gloo", store=HashStore(), rank=0, world_size=1)
     folder, device = str(fetch(SMALL_MODEL)), torch.device("cpu")
-    dtype, batches = compute_dtype(device), paper_batches(4, _SHRINK)
+    dtype, batches = torch_dtype(CPU_PRECISION), paper_batches(4, _SHRINK)
     settings = Learner(micro_batch_tokens=768, recompute=False)
-    trainer = Trainer(load_model(folder, "auto", 1024), settings, 1.0, device, dtype)
+    config = Config(folder, precision=CPU_PRECISION, learner=settings)
+    trainer = Trainer(load_model(folder, "auto", 1024), config, device)
     plain = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     update = Update()
     sides = {"ours": stepper(trainer, batches, update), "peer": padded(plain, batches, 4)}
@@ -84,7 +85,9 @@ def padded(model: Any, batches: list[Batch], width: int) -> Callable[[], int]:
                     ]
                 )
                 gains = pad([[s.advantage] for s in samples])
-                with torch.autocast(device.type, enabled=compute_dtype(device) == torch.bfloat16):
+                with torch.autocast(
+                    device.type, enabled=device.type == "cuda" or CPU_PRECISION == "bfloat16"
+                ):
                     logits = model(ids[:, :-1], use_cache=False).logits
                 logprobs = logits.float().log_softmax(-1)
                 ratio = (logprobs.gather(2, ids[:, 1:, None])[..., 0] - old).exp()

@@ -12,7 +12,7 @@ from torch._C._distributed_c10d import HashStore
 
 from bench.learner import padded, paper_batches, stepper
 from bench.timing import Result, Side, take_turns, versus
-from engine.config import Learner
+from engine.config import Config
 from engine.gpus import visible_gpus
 from engine.learning.trainer import Trainer
 from engine.messages import Update
@@ -33,7 +33,7 @@ def run() -> Iterator[Result]:
         flops = sum(shape.training_flops(len(s.prompt), [len(s.tokens)]) for s in samples)
         percent = 100 * flops / sum(len(s.prompt) + len(s.tokens) for s in samples) / gpus[0].card.flops
         # The two do not fit together, so here the sides go one after the other.
-        trainer = Trainer(_random_model(shape, "azr"), Learner(), 1.0, device, torch.bfloat16)
+        trainer = Trainer(_random_model(shape, "azr"), Config(size, precision="bfloat16"), device)
         ours = _measure(stepper(trainer, batches, Update()), percent)
         del trainer
         plain = _random_model(shape, "sdpa").train()

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
-from bench.timing import SMALL_MODEL, Result, compare, use_one_core
+from bench.timing import CPU_PRECISION, SMALL_MODEL, Result, compare, use_one_core
 from engine.config import Sampler
 from engine.messages import Request
-from engine.model import compute_dtype, load_model
+from engine.model import load_model, torch_dtype
 from engine.runtime.model_folder import fetch
 from engine.sampling.builtin.decoder import Decoder
 from engine.tokenizer import Tokenizer
@@ -33,7 +33,7 @@ def run() -> Iterator[Result]:
 
 
 def _measure(name: str, folder: Path, lengths: list[int], n: int, new: int) -> Result:
-    dtype = compute_dtype(torch.device("cpu"))
+    dtype = torch_dtype(CPU_PRECISION)
     plain: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
     tokenizer = Tokenizer(folder)
     tokenizer.end_ids.clear()  # both sides make exactly `new` tokens

@@ -11,8 +11,10 @@ from pathlib import Path
 import msgspec
 
 from engine.gpus import visible_gpus
+from engine.precision import fastest_precision
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CPU_PRECISION = fastest_precision([])
 
 
 def _hardware() -> str:

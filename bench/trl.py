@@ -15,13 +15,14 @@ import torch.distributed as dist
 import transformers
 from torch._C._distributed_c10d import HashStore
 
-from bench.timing import SMALL_MODEL, Result, compare, take_turns, use_one_core, versus
-from engine.config import Learner, Sampler
+from bench.timing import CPU_PRECISION, SMALL_MODEL, Result, compare, take_turns, use_one_core, versus
+from engine.config import Config, Learner, Sampler
 from engine.errors import require
-from engine.learning.publishing import write_version
+from engine.learning.publishing import PolicyWriter
 from engine.learning.trainer import Trainer
 from engine.messages import Batch, Request, Sample, Update
-from engine.model import compute_dtype, load_model
+from engine.model import load_model
+from engine.runtime.agreement import check_tokens
 from engine.runtime.model_folder import fetch
 from engine.sampling.builtin.decoder import Decoder
 from engine.selfplay.rewards import advantages
@@ -64,15 +65,13 @@ def _reward(completions: list[str], **_: object) -> list[float]:
 
 def _azr(folder: Path, scratch: str) -> Callable[[list[str], int, int], int]:
     """The sampler and the learner of a run, taking turns in one process."""
-    dtype, tokenizer, plain = (
-        compute_dtype(_CPU),
-        Tokenizer(folder),
-        transformers.AutoTokenizer.from_pretrained(folder),
-    )
+    tokenizer = Tokenizer(folder)
+    plain = transformers.AutoTokenizer.from_pretrained(folder)
     tokenizer.end_ids.clear()  # both sides make exactly `new` tokens
-    decoder = Decoder(load_model(str(folder), dtype, 512), tokenizer, Sampler())
+    decoder = Decoder(load_model(str(folder), CPU_PRECISION, 512), tokenizer, Sampler())
     settings = Learner(micro_batch_tokens=1024, recompute=False)
-    trainer = Trainer(load_model(str(folder), "auto", 512), settings, 1.0, _CPU, dtype)
+    config = Config(str(folder), precision=CPU_PRECISION, learner=settings)
+    trainer = Trainer(load_model(str(folder), "auto", 512), config, _CPU)
 
     def step(texts: list[str], n: int, new: int) -> int:
         prompts, replies = plain(texts)["input_ids"], []
@@ -87,7 +86,9 @@ def _azr(folder: Path, scratch: str) -> Callable[[list[str], int, int], int]:
         ]
         trainer.accumulate(Batch("all", samples, last=True), Update())
         trainer.step()
-        decoder.load(weights := write_version(trainer.snapshot(), 1, scratch))
+        check = trainer.score(check_tokens(tokenizer, config))
+        weights = PolicyWriter({}).write_version(trainer.snapshot(), 1, Path(scratch), check)
+        decoder.load(weights)
         shutil.rmtree(weights.folder)
         return 3600
 
@@ -109,7 +110,7 @@ def _trl(folder: Path, scratch: str, texts: list[str], n: int, new: int) -> Call
     config = trl.GRPOConfig(
         output_dir=scratch,
         use_cpu=True,
-        bf16=compute_dtype(_CPU) == torch.bfloat16,
+        bf16=CPU_PRECISION == "bfloat16",
         per_device_train_batch_size=n,
         gradient_accumulation_steps=len(texts),
         num_generations=n,

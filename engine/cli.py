@@ -140,7 +140,7 @@ def evaluate(
     """Score a model, a run or ready answers on the paper's benchmarks.
 
     Args:
-        model: A Hugging Face id, a model folder or a run's directory.
+        model: A Hugging Face id, a model or adapter folder, or a run's directory.
         suite: NAME, or NAME=FILE to read the problems from a file. May be repeated.
         answers: JSON Lines of id and answer, to score in place of a model's.
         baseline: Another model or run to compare with.
@@ -223,7 +223,13 @@ def report(run: Path, /, *others: Path, out: Path | None = None) -> None:
 
 @app.command
 def export(
-    run: Path, folder: Path, /, *, step: int | None = None, dtype: Literal["bfloat16", "float32"] = "bfloat16"
+    run: Path,
+    folder: Path,
+    /,
+    *,
+    step: int | None = None,
+    dtype: Literal["bfloat16", "float32"] | None = None,
+    adapter: Annotated[bool, Parameter(negative=())] = False,
 ) -> None:
     """Write a checkpoint as a Hugging Face model folder.
 
@@ -231,11 +237,12 @@ def export(
         run: The run's directory.
         folder: A new or empty folder.
         step: The checkpoint. By default, the latest.
-        dtype: float32 keeps the master weights exactly.
+        dtype: By default the run's precision, or float32 for merged adapters, which bfloat16 would blunt.
+        adapter: Write a LoRA run's adapters in PEFT's format, and do not merge them into their base.
     """
     from engine.runtime.export import export
 
-    print(f"{folder} holds the model after {export(run, folder, step, dtype)} steps.")
+    print(f"{folder} holds the model after {export(run, folder, step, dtype, adapter)} steps.")
 
 
 @app.command

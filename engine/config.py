@@ -17,6 +17,7 @@ Weighting = Literal["response", "token"]
 Baseline = Literal["batch", "global", "task"]
 Combination = Literal["add-sum", "add-product", "times-sum", "times-product"]
 Role = Literal["propose", "solve"]
+Precision = Literal["bfloat16", "float32"]
 
 
 def doc(line: str) -> Meta:
@@ -118,6 +119,8 @@ class Learner(Table, frozen=True):
     launcher: Annotated[
         tuple[str, ...], doc("A torchrun command that starts the ranks on several nodes.")
     ] = ()
+    lora_rank: Annotated[Natural, doc("Above 0: train LoRA adapters of this rank, over a frozen model.")] = 0
+    lora_alpha: Annotated[Count, doc("An adapter's output is scaled by this over its rank.")] = 32
     learning_rate: Annotated[NonNegative, doc("AdamW's constant learning rate.")] = 1e-6
     betas: Annotated[tuple[Share, Share], doc("AdamW's betas.")] = (0.9, 0.999)
     weight_decay: Annotated[NonNegative, doc("AdamW's weight decay.")] = 0.0
@@ -129,9 +132,9 @@ class Learner(Table, frozen=True):
     importance_cap: Annotated[
         Positive | None, doc("Set: decoupled PPO, with importance weights cut off at this.")
     ] = None
-    max_mismatch: Annotated[Positive, doc("The run stops if logprobs differ from the sampler's by this.")] = (
-        1.0
-    )
+    max_mismatch: Annotated[
+        Positive | None, doc("The run stops at this fresh mismatch. Unset: as suits the precision.")
+    ] = None
     micro_batch_tokens: Annotated[Count, doc("Tokens in one pass; a longer sample goes alone.")] = 16384
     recompute: Annotated[bool, doc("Recompute activations in the backward pass, to save memory.")] = True
     compile: Annotated[bool, doc("Run each layer's norms and MLP through torch.compile.")] = False
@@ -174,6 +177,9 @@ class Config(Table, frozen=True):
     seed: Annotated[int, doc("Seeds every draw, except SGLang's tokens.")] = 0
     max_lag: Annotated[Natural, doc("Most versions that a trained token may be old. 0 is on-policy.")] = 2
     device: Annotated[Literal["auto", "cpu"], doc("auto uses the visible GPUs, if there are any.")] = "auto"
+    precision: Annotated[
+        Literal["auto", "bfloat16", "float32"], doc("The policy's type. auto: bfloat16 where that is fast.")
+    ] = "auto"
     stall_seconds: Annotated[Positive, doc("The run stops if nothing finishes for this long.")] = 1800.0
     max_restarts: Annotated[Natural, doc("Restarts of a server, or the learner, between checkpoints.")] = 3
     selfplay: SelfPlay = SelfPlay()
@@ -185,3 +191,13 @@ class Config(Table, frozen=True):
     metrics: Metrics = Metrics()
     oversight: Oversight = Oversight()
     evaluation: Evaluation = Evaluation()
+
+    @property
+    def dtype(self) -> Precision:
+        """The policy's type. A run settles `auto` before it starts, and a plan takes it for bfloat16."""
+        return "bfloat16" if self.precision == "auto" else self.precision
+
+    @property
+    def value_bytes(self) -> int:
+        """The bytes of one number of the policy."""
+        return 4 if self.dtype == "float32" else 2

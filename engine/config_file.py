@@ -47,6 +47,11 @@ def values(config: Config) -> dict[str, Any]:
     return {key: json.loads(json.dumps(reduce(getattr, key.split("."), config))) for key in _keys()}
 
 
+def defaults() -> dict[str, Any]:
+    """Every setting's default, by its dotted key."""
+    return values(Config(model=""))
+
+
 def render(config: Config) -> str:
     """TOML that loads as `config`, with every key and its doc."""
     lines, section = [], ""
@@ -150,6 +155,8 @@ def _check_together(config: Config) -> None:
         )
     if not play.propose and not play.seed_file:
         raise AzrError("With selfplay.propose off, the tasks must come from selfplay.seed_file. Set it.")
+    if config.learner.lora_rank and sampler.sync == "broadcast":
+        raise AzrError("SGLang reads adapters from files. With learner.lora_rank, remove sampler.sync.")
     if config.learner.launcher and not config.learner.ranks:
         raise AzrError("Set learner.ranks to the number of ranks that learner.launcher starts.")
     if sampler.backend == "sglang" and 6 * sampler.patience_seconds > config.stall_seconds:

@@ -6,6 +6,8 @@ from typing import Any
 import pynvml
 from msgspec import Struct
 
+_AMPERE = 8  # the first compute capability with bfloat16
+
 
 class Card(Struct, frozen=True):
     """From the datasheet: memory in bytes, dense bf16 FLOP/s, and memory bandwidth in bytes a second."""
@@ -32,6 +34,7 @@ class Gpu(Struct):
     name: str
     memory: int
     handle: Any
+    has_bfloat16: bool = True
 
     @property
     def card(self) -> Card | None:
@@ -53,4 +56,11 @@ def _look_up(name: str) -> Gpu:
     handle = (
         pynvml.nvmlDeviceGetHandleByIndex(int(name)) if by_index else pynvml.nvmlDeviceGetHandleByUUID(name)
     )
-    return Gpu(name, pynvml.nvmlDeviceGetName(handle), pynvml.nvmlDeviceGetMemoryInfo(handle).total, handle)
+    generation, _ = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
+    return Gpu(
+        id=name,
+        name=pynvml.nvmlDeviceGetName(handle),
+        memory=pynvml.nvmlDeviceGetMemoryInfo(handle).total,
+        handle=handle,
+        has_bfloat16=generation >= _AMPERE,
+    )

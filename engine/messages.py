@@ -1,10 +1,12 @@
 """What passes between the engine, the samplers and the learner. Text never does: only token ids."""
 
 import math
+from collections.abc import Sequence
+from statistics import fmean
 
 from msgspec import Struct
 
-from engine.config import Config
+from engine.config import Config, Precision
 
 
 class Request(Struct, tag=True, kw_only=True):
@@ -29,8 +31,19 @@ class Completion(Struct):
     truncated: bool
 
 
+class CheckText(Struct):
+    """A short fixed text, with the learner's logprob of each token but the first, at a temperature of 1."""
+
+    tokens: list[int]
+    logprobs: list[float]
+
+    def mismatch(self, logprobs: Sequence[float]) -> float:
+        """The mean distance of a sampler's logprobs from the learner's."""
+        return fmean(abs(ours - theirs) for ours, theirs in zip(self.logprobs, logprobs, strict=True))
+
+
 class Weights(Struct, tag=True):
-    """A policy version, as `model.safetensors` in `folder`.
+    """A policy version in `folder`: a whole model or, if `adapter` is set, LoRA adapters for the base.
 
     A tensor whose fingerprint differs between two versions has changed.
     """
@@ -38,6 +51,8 @@ class Weights(Struct, tag=True):
     version: int
     folder: str
     fingerprints: dict[str, int]
+    adapter: bool = False
+    check: CheckText | None = None
 
 
 class Sample(Struct):
@@ -116,6 +131,7 @@ class LearnerSetup(Struct):
     model: str
     snapshots: str
     checkpoints: str
+    check_tokens: list[int]  # of the text that is scored with each version
     version: int = 0
     resume: str | None = None
     memory: float = math.inf  # the bytes of its device that a rank may use
@@ -134,6 +150,7 @@ class CourierSetup(Struct):
     host: str
     group: str
     size: int
+    dtype: Precision
 
 
 # The shape of each tensor in one broadcast.

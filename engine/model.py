@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 import transformers
-from torch import Tensor
+from torch import Tensor, nn
 
+from engine.config import Precision
 from engine.errors import AzrError
 
 # (layer, query_THD, key_TKD, value_TKD, scale) -> output_THD
@@ -35,13 +36,8 @@ def pick_device() -> torch.device:
     return torch.device("cpu")
 
 
-def compute_dtype(device: torch.device) -> torch.dtype:
-    """bf16 where the hardware has it: emulated, it is slower than fp32."""
-    if device.type == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        native = torch.cpu._is_avx512_bf16_supported()
-    return torch.bfloat16 if native else torch.float32
+def torch_dtype(precision: Precision) -> torch.dtype:
+    return torch.float32 if precision == "float32" else torch.bfloat16
 
 
 def load_model(folder: str, dtype: torch.dtype | str, longest: int) -> Model:
@@ -64,6 +60,12 @@ def load_model(folder: str, dtype: torch.dtype | str, longest: int) -> Model:
     model.set_attn_implementation("azr")
     model.eval()  # no dropout: the learner must see the policy that was sampled
     return model
+
+
+def blocks(model: Model) -> list[nn.Module]:
+    """The model's transformer layers."""
+    names = model._no_split_modules or ()
+    return [module for module in model.modules() if type(module).__name__ in names]
 
 
 def hidden_states(model: Model, tokens_T: Tensor, positions_T: Tensor, attend: Attend) -> Tensor:

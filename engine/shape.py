@@ -58,6 +58,15 @@ class Shape(Struct, frozen=True):
     def parameters(self) -> int:
         return self.layers * self.layer_parameters + self.head_parameters * (1 if self.tied else 2)
 
+    def adapter_parameters(self, rank: int) -> int:
+        """Of LoRA adapters on every linear layer. Each has `rank` times its layer's inputs and outputs."""
+        attention = 4 * self.hidden + 2 * (self.heads + self.key_heads) * self.head_size
+        mlp = 3 * (self.hidden + self.mlp)
+        return self.layers * rank * (attention + mlp)
+
+    def trained_parameters(self, lora_rank: int) -> int:
+        return self.adapter_parameters(lora_rank) if lora_rank else self.parameters
+
     @property
     def cached_values(self) -> int:
         """The numbers in one token's keys and values."""
@@ -68,11 +77,17 @@ class Shape(Struct, frozen=True):
         per_layer = 2 * self.layer_parameters * tokens + 4 * self.heads * self.head_size * pairs
         return self.layers * per_layer + 2 * self.head_parameters * logits
 
-    def training_flops(self, prompt: int, responses: Sequence[int]) -> float:
+    def training_flops(self, prompt: int, responses: Sequence[int], lora_rank: int = 0) -> float:
         """Of the forward and backward pass over responses that share a prompt."""
         shared = prompt - 1
         pairs = shared**2 / 2 + sum(length * (shared + length / 2) for length in responses)
-        return 3 * self.flops(shared + sum(responses), pairs, sum(responses))
+        logits = sum(responses)
+        tokens = shared + logits
+        in_full = 3 * self.flops(tokens, pairs, logits)
+        if not lora_rank:
+            return in_full
+        frozen_gradients = self.flops(tokens, 0, logits)
+        return in_full - frozen_gradients + 6 * self.adapter_parameters(lora_rank) * tokens
 
 
 # From these models' published configs, so that a run can be planned before anything is downloaded.

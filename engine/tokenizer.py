@@ -50,12 +50,13 @@ class Tokenizer:
 
     async def encode(self, text: str, opening: str | None = None) -> list[int]:
         """Plain `text` or, given the `opening` of a reply, a user's turn that the reply follows."""
-        return await trio.to_thread.run_sync(self._encode, text, opening)
+        return await trio.to_thread.run_sync(self.encode_now, text, opening)
 
     def decode(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=True))
 
-    def _encode(self, text: str, opening: str | None) -> list[int]:
+    def encode_now(self, text: str, opening: str | None = None) -> list[int]:
+        """As `encode`, but it blocks."""
         if opening is None:
             return self._ids(text, True)
         if not self.chat:

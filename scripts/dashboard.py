@@ -84,7 +84,11 @@ ROWS: dict[str, list[tuple[str, str, dict[str, str]]]] = {
         ("Truncated", SHARE, {BATCH: "azr_truncated_ratio"}),
         ("Entropy", NUMBER, {BATCH: "azr_entropy_nats"}),
         ("Clipped", SHARE, {BATCH: "azr_clipped_ratio"}),
-        ("Logprob mismatch", NUMBER, {BATCH: "azr_logprob_mismatch_nats"}),
+        (
+            "Logprob mismatch",
+            NUMBER,
+            {BATCH: "azr_logprob_mismatch_nats", "fresh": "azr_fresh_mismatch_nats"},
+        ),
         ("Gradient norm", NUMBER, {"norm": "azr_gradient_norm"}),
         ("Evaluation, pass@1", SHARE, {"{{suite}}": "azr_evaluation_pass_ratio"}),
     ],

@@ -51,3 +51,45 @@ def __getattr__(name):
 
     return unavailable
 PY
+
+# SGLang's LoRA code pins host memory, which fails where there is no GPU driver. In this
+# environment pinning does nothing. The patch waits for that code, so that Python starts quickly.
+echo 'import unpinned_torch' > "$site/unpinned_torch.pth"
+cat > "$site/unpinned_torch.py" <<'PY'
+"""Makes torch ignore requests for pinned memory, once SGLang's LoRA code is imported."""
+
+import functools
+import sys
+
+
+def _without_pinning(constructor):
+    @functools.wraps(constructor)
+    def construct(*args, pin_memory=False, **kwargs):
+        return constructor(*args, **kwargs)
+
+    return construct
+
+
+class _OnImport:
+    def find_spec(self, name, path=None, target=None):
+        if name == "sglang.srt.lora.lora_manager":
+            import torch
+
+            torch.Tensor.pin_memory = lambda tensor, device=None: tensor
+            for constructor in ("tensor", "zeros", "ones", "empty", "arange"):
+                setattr(torch, constructor, _without_pinning(getattr(torch, constructor)))
+
+
+sys.meta_path.insert(0, _OnImport())
+PY
+
+# Compile only the modules that a server imports. Where Python is told to write no bytecode,
+# as in many containers, each of a server's processes would compile them again.
+env -u PYTHONDONTWRITEBYTECODE SGLANG_USE_CPU_ENGINE=1 "$venv/bin/python" -W ignore - <<'PY'
+import logging
+
+logging.disable()
+import sglang.srt.entrypoints.http_server
+import sglang.srt.managers.tp_worker
+import sglang.srt.models.registry
+PY

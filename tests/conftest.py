@@ -27,6 +27,31 @@ def tiny(tiny_models):
     return tiny_models("qwen2")
 
 
+@pytest.fixture
+def one_rank():
+    """This process as a learner's only rank."""
+    import torch.distributed as dist
+
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.fixture
+def sampler_options(request):
+    """Gives the options that choose a sampler, by its name."""
+
+    def options(backend):
+        if backend == "builtin":
+            return []
+        return [
+            "--set=sampler.backend=sglang",
+            f"--set=sampler.python={request.getfixturevalue('sglang_python')}",
+        ]
+
+    return options
+
+
 @pytest.fixture(scope="session")
 def lottery(tiny, tmp_path_factory):
     """The config of a short run whose proposals are mostly valid."""

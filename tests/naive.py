@@ -5,10 +5,11 @@ import random
 import torch
 from torch.distributed.tensor import distribute_tensor
 
+from engine.config import Config, SelfPlay
 from engine.learning.trainer import MASTER, Trainer
 from engine.messages import Batch, Sample, Update
 from engine.model import load_model
-from tests.tiny import perturbed, plain_distributions, plain_logprobs, plain_model
+from tests.tiny import adapted, perturbed, plain_distributions, plain_logprobs, plain_model, trained
 
 CPU = torch.device("cpu")
 TEMPERATURE = 0.7
@@ -53,20 +54,32 @@ def naive_loss(model, start, samples, settings):
     return total
 
 
-def gradient_error(folder, settings, dtype=torch.float32, device=CPU, sizes=(4, 6)):
+def make_trainer(folder, settings, precision="float32", device=CPU, temperature=TEMPERATURE):
+    config = Config(
+        str(folder), precision=precision, learner=settings, selfplay=SelfPlay(temperature=temperature)
+    )
+    return Trainer(load_model(str(folder), "auto", 128), config, device)
+
+
+def gradient_error(folder, settings, precision="float32", device=CPU, sizes=(4, 6)):
     """The largest relative error of any tensor's gradient, and of the loss, over batches of these sizes."""
-    reference = perturbed(folder, seed=0) if settings.kl_weight else plain_model(folder)
+    if settings.lora_rank:
+        reference = adapted(folder, seed=0, rank=settings.lora_rank)
+    else:
+        reference = perturbed(folder, seed=0) if settings.kl_weight else plain_model(folder)
     samples = make_samples(reference)[: sum(sizes)]
     expected = naive_loss(reference, plain_model(folder), samples, settings)
     expected.backward()
-    trainer = Trainer(load_model(str(folder), "auto", 128), settings, TEMPERATURE, device, dtype)
-    for name, parameter in reference.named_parameters():
+    trainer = make_trainer(folder, settings, precision, device)
+    for name, parameter in trained(reference).items():
         master = trainer.state()[name + MASTER]
         master.copy_(distribute_tensor(parameter.detach(), master.device_mesh, master.placements))
+    trainer.score([1, 2, 3])  # as before every step of a run
     first = trainer.accumulate(Batch("first", samples[: sizes[0]]), Update())
     second = trainer.accumulate(Batch("second", samples[sizes[0] :], last=True), Update())
     errors = [abs((first.loss + second.loss) / expected.item() - 1)]
-    for ours, theirs in zip(trainer.model.parameters(), reference.parameters(), strict=True):
+    pairs = zip(trained(trainer.model).values(), trained(reference).values(), strict=True)
+    for ours, theirs in pairs:
         assert ours.dtype == ours.grad.dtype == torch.float32
         errors.append(float((ours.grad.full_tensor().cpu() - theirs.grad).norm() / theirs.grad.norm()))
     return max(errors)

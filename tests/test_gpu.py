@@ -45,20 +45,22 @@ def test_variable_length_attention_matches_the_cpus_with_a_shared_prompt():
     assert (attend(GPU, torch.bfloat16) - attend(torch.device("cpu"), torch.float32)).abs().max() < 0.05
 
 
-@pytest.mark.parametrize("options", [{}, {"compile": True}, {"kl_weight": 0.5}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"compile": True}, {"kl_weight": 0.5}, {"lora_rank": 4}], ids=str)
 def test_gradients_in_bf16(one_rank, tiny, options):
-    assert gradient_error(tiny, Learner(clip=0.99, ratio_cap=1e3, **options), torch.bfloat16, GPU) < 0.15
+    assert gradient_error(tiny, Learner(clip=0.99, ratio_cap=1e3, **options), "bfloat16", GPU) < 0.15
 
 
-def test_the_memory_arithmetic_covers_the_real_peak(one_rank, tmp_path):
+@pytest.mark.parametrize("lora_rank", [0, 16])
+def test_the_memory_arithmetic_covers_the_real_peak(one_rank, tmp_path, lora_rank):
     sizes = {"hidden_size": 2048, "intermediate_size": 11008, "num_attention_heads": 16, "head_dim": 128}
-    folder, settings = make_model(tmp_path, "qwen2", vocab_size=151936, **sizes), Learner()
+    folder = make_model(tmp_path, "qwen2", vocab_size=151936, **sizes)
+    config = Config(str(folder), learner=Learner(lora_rank=lora_rank))
     torch.cuda.reset_peak_memory_stats()
-    trainer = Trainer(load_model(str(folder), "auto", 128), settings, 1.0, GPU, torch.bfloat16, memory=0)
+    trainer = Trainer(load_model(str(folder), "auto", 128), config, GPU, memory=0)
     samples = [Sample([first] * 6144, [2] * 8096, [-12.0] * 8096, 1.0, 1.0) for first in range(2)]
     trainer.accumulate(Batch("longest", samples, last=True), Update())
     trainer.step()
-    assert torch.cuda.max_memory_allocated() < sum(rank_bytes(Shape.read(folder), settings, 1).values())
+    assert torch.cuda.max_memory_allocated() < sum(rank_bytes(Shape.read(folder), config, 1).values())
 
 
 def test_the_builtin_sampler(tiny):
@@ -80,6 +82,9 @@ def test_each_gpu_has_its_metrics():
     [
         (1, ""),
         (1, "sampler.backend=sglang"),
+        (1, "learner.lora_rank=8"),
+        (1, "sampler.backend=sglang learner.lora_rank=8"),
+        (1, "sampler.backend=sglang precision=float32"),
         (3, "learner.ranks=2"),
         (2, "sampler.backend=sglang sampler.servers=1 sampler.sync=broadcast"),
         (3, "sampler.backend=sglang sampler.servers=1 sampler.tensor_parallel=2 learner.ranks=1"),

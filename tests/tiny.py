@@ -2,14 +2,17 @@
 
 from pathlib import Path
 
+import peft
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from engine.learning.publishing import write_model, write_version
+from engine.learning.publishing import PolicyWriter
+from engine.messages import Weights
 
 ARCHITECTURES = ("llama", "qwen2", "qwen3")
 END = 256
+LINEAR_LAYERS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 CHAT = (
     "{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
@@ -53,7 +56,7 @@ def plain_model(folder):
 
 def plain_distributions(model, prompt, tokens, temperature=1.0):
     logits = model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
-    return (logits / temperature).log_softmax(-1)
+    return (logits.float() / temperature).log_softmax(-1)
 
 
 def plain_logprobs(model, prompt, tokens, temperature=1.0):
@@ -76,8 +79,34 @@ def perturbed(folder, seed):
     return model
 
 
-def as_version(model, version, folder, rename=lambda name: name):
-    tensors = {name: parameter.detach().bfloat16() for name, parameter in model.named_parameters()}
-    weights = write_version(tensors, version, folder)
-    write_model({rename(name): tensor for name, tensor in tensors.items()}, Path(weights.folder))
+@torch.no_grad()
+def adapted(folder, seed=None, rank=4):
+    """The model under plain PEFT. With a seed, its adapters are far from doing nothing."""
+    settings = peft.LoraConfig(r=rank, lora_alpha=32, target_modules=LINEAR_LAYERS, task_type="CAUSAL_LM")
+    model = peft.get_peft_model(plain_model(folder), settings)
+    if seed is not None:
+        torch.manual_seed(seed)
+        for parameter in trained(model).values():
+            parameter.copy_((0.05 * torch.randn_like(parameter)).bfloat16())
+    return model
+
+
+def trained(model):
+    """The parameters that are not frozen, by the names that the learner has for them."""
+    return {
+        name.removeprefix("base_model.model."): parameter
+        for name, parameter in model.named_parameters()
+        if parameter.requires_grad
+    }
+
+
+def as_version(model, version, folder, dtype=torch.float32, rename=lambda name: name):
+    if isinstance(model, peft.PeftModel):
+        adapter = folder / f"adapter-{version}"
+        model.save_pretrained(adapter)
+        return Weights(version, str(adapter), {}, adapter=True)
+    tensors = {name: parameter.detach().to(dtype) for name, parameter in model.named_parameters()}
+    writer = PolicyWriter({})
+    weights = writer.write_version(tensors, version, folder)
+    writer.write({rename(name): tensor for name, tensor in tensors.items()}, Path(weights.folder))
     return weights

@@ -28,6 +28,7 @@ class World:
     fixed_delay: float | None = None
     given: list = field(default_factory=list)
     fits: dict = field(default_factory=dict)
+    check_mismatch: float = 0.0
     version: int = 0
     trained: int = 0
     requests: list = field(default_factory=list)  # (request, version served, steps trained) at its start
@@ -64,6 +65,7 @@ class World:
         await self.pause()
         assert weights.version == self.version + 1
         self.version = weights.version
+        return self.check_mismatch
 
     async def outputs(self, program, inputs):
         await self.pause()

@@ -17,7 +17,7 @@ from engine.learning.publishing import Publisher
 from engine.learning.trainer import Trainer
 from engine.link import Port, run_child
 from engine.messages import LearnerSetup, Order, Report, Stop, Stopped, Trained, Update
-from engine.model import compute_dtype, load_model, pick_device
+from engine.model import load_model, pick_device
 
 _PR_SET_PDEATHSIG = 1
 _PATIENCE = timedelta(days=30)  # The engine's stall watch is the deadline of every wait here.
@@ -66,9 +66,8 @@ def main() -> None:
     if dist.get_world_size() != config.learner.ranks:
         raise AzrError(f"learner.ranks is {config.learner.ranks}, but {dist.get_world_size()} were launched.")
     model = load_model(setup.model, "auto", config.selfplay.longest)
-    temperature, dtype = config.selfplay.temperature, compute_dtype(device)
-    trainer = Trainer(model, config.learner, temperature, device, dtype, setup.memory)
-    publisher = Publisher(trainer, setup.snapshots, engine.report)
+    trainer = Trainer(model, config, device, setup.memory)
+    publisher = Publisher(trainer, setup, engine.report)
     checkpoints = Checkpoints(
         trainer, setup, engine.report, dist.new_group(backend="gloo", timeout=_PATIENCE)
     )

@@ -18,7 +18,7 @@ from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import async_save, save
 
 from engine.errors import AzrError
-from engine.learning.publishing import write_model
+from engine.learning.publishing import PolicyWriter
 from engine.learning.trainer import MASTER, Trainer
 from engine.messages import LearnerSetup, Saved
 
@@ -34,6 +34,7 @@ class Checkpoints:
     ) -> None:
         self._trainer, self._report, self._group = trainer, report, group
         self._folder, self._latest = Path(setup.checkpoints), setup.version
+        self._files = PolicyWriter.of(trainer, setup)
         self._writer: Thread | None = None
         if setup.resume:
             try:
@@ -68,7 +69,7 @@ class Checkpoints:
         try:
             write()
             if snapshot:
-                write_model(snapshot, folder)
+                self._files.write(snapshot, folder)
         except (CheckpointException, SafetensorError, OSError) as error:
             self._report(Saved(version, str(folder), _cause(error)))
         else:

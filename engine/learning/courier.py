@@ -16,9 +16,10 @@ from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 from engine.link import Port, run_child
 from engine.messages import Bucket, CourierSetup, Weights
-from engine.model import pick_device
+from engine.model import pick_device, torch_dtype
+from engine.model_files import WEIGHTS
 
-BUCKET_VALUES = 1 << 28  # 512 MiB, which the server must have free beside its cache
+_BUCKET_BYTES = 512 << 20  # which the server must have free beside its cache
 _PATIENCE = timedelta(days=1)  # The fleet has the deadline, and ends this process.
 
 
@@ -26,9 +27,11 @@ def main() -> None:
     port: Port[Weights] = Port(CourierSetup, Weights)
     device = pick_device()
     group = _open_group(port, device)
+    limit = _BUCKET_BYTES // torch_dtype(port.setup.dtype).itemsize
     while True:
-        with safe_open(Path(port.inbox.get().folder) / "model.safetensors", "pt") as file:
-            buckets = fill_buckets({name: file.get_slice(name).get_shape() for name in file.offset_keys()})
+        with safe_open(Path(port.inbox.get().folder) / WEIGHTS, "pt") as file:
+            shapes = {name: file.get_slice(name).get_shape() for name in file.offset_keys()}
+            buckets = fill_buckets(shapes, limit)
             port.send(buckets)
             for bucket in buckets:
                 flat = torch.cat([file.get_tensor(name).flatten().to(device) for name in bucket])
@@ -37,7 +40,7 @@ def main() -> None:
                     torch.cuda.synchronize()
 
 
-def fill_buckets(shapes: Bucket, limit: int = BUCKET_VALUES) -> list[Bucket]:
+def fill_buckets(shapes: Bucket, limit: int) -> list[Bucket]:
     """Only a lone tensor may pass the limit."""
     buckets: list[Bucket] = []
     room = 0

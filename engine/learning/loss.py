@@ -88,7 +88,7 @@ class _ChunkedLoss(torch.autograd.Function):
     ) -> Tensor:
         loss = torch.zeros((), device=hidden_RE.device)
         d_hidden_RE = torch.empty_like(hidden_RE)
-        d_head_VE = torch.zeros_like(head_VE, dtype=torch.float32)
+        d_head_VE = torch.zeros_like(head_VE, dtype=torch.float32) if head_VE.requires_grad else None
         for chunk, logprobs_CV in _chunks(hidden_RE, head_VE, temperature):
             targets_C1 = targets_R[chunk, None]
             probs_CV = logprobs_CV.exp()
@@ -107,11 +107,12 @@ class _ChunkedLoss(torch.autograd.Function):
                 d_logits_CV.mul_(probs_CV).scatter_add_(1, targets_C1, d_logprobs_C).to(head_VE.dtype)
             )
             d_hidden_RE[chunk] = d_logits_CV @ head_VE
-            d_head_VE += d_logits_CV.T @ hidden_RE[chunk]
-        ctx.save_for_backward(d_hidden_RE, d_head_VE.to(head_VE.dtype))
+            if d_head_VE is not None:
+                d_head_VE += d_logits_CV.T @ hidden_RE[chunk]
+        ctx.save_for_backward(d_hidden_RE, None if d_head_VE is None else d_head_VE.to(head_VE.dtype))
         return loss
 
     @staticmethod
-    def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor, Tensor, None, None, None]:
+    def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor, Tensor | None, None, None, None]:
         d_hidden_RE, d_head_VE = ctx.saved_tensors
-        return d_hidden_RE * d_loss, d_head_VE * d_loss, None, None, None
+        return d_hidden_RE * d_loss, None if d_head_VE is None else d_head_VE * d_loss, None, None, None

@@ -37,9 +37,9 @@ def size(group: Group) -> int:
     return len(group[0].prompt) - 1 + sum(len(sample.tokens) for sample in group)
 
 
-def flops(shape: Shape, group: Group) -> float:
+def flops(shape: Shape, lora_rank: int, group: Group) -> float:
     """Attention makes a long sample cost more than its tokens."""
-    return shape.training_flops(len(group[0].prompt), [len(sample.tokens) for sample in group])
+    return shape.training_flops(len(group[0].prompt), [len(sample.tokens) for sample in group], lora_rank)
 
 
 def split(

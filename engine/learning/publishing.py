@@ -1,47 +1,90 @@
-"""Puts each version where the samplers can get it."""
+"""Writes each version of the policy as a folder, where the samplers can get it."""
 
 import tempfile
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from threading import Thread
+from typing import Any, Self
 
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from engine import lora, model_files
 from engine.learning.trainer import Trainer
-from engine.messages import Published, Update, Weights
+from engine.messages import CheckText, LearnerSetup, Published, Update, Weights
+
+
+@dataclass
+class PolicyWriter:
+    """Writes trained weights as a Hugging Face model or, if they are an `adapter`, in PEFT's format."""
+
+    settings: dict[str, Any]  # for config.json, or for adapter_config.json
+    adapter: bool = False
+
+    @classmethod
+    def of(cls, trainer: Trainer, setup: LearnerSetup) -> Self:
+        config = setup.config
+        if trainer.adapter is None:
+            return cls(model_files.model_config(Path(setup.model), config.dtype))
+        is_folder = Path(config.model).expanduser().is_dir()
+        settings = trainer.adapter.to_dict() | {
+            "base_model_name_or_path": setup.model if is_folder else config.model,
+            "target_modules": sorted(trainer.adapter.target_modules or ()),
+            "inference_mode": True,
+        }
+        return cls(settings, adapter=True)
+
+    def write(self, tensors: dict[str, Tensor], folder: Path) -> None:
+        if self.adapter:
+            model_files.write_json(folder / model_files.ADAPTER_CONFIG, self.settings)
+            tensors = {lora.name_in_file(name): tensor for name, tensor in tensors.items()}
+            file = folder / model_files.ADAPTER_WEIGHTS
+        else:
+            model_files.write_json(folder / model_files.CONFIG, self.settings)
+            file = folder / model_files.WEIGHTS
+        save_file(tensors, file, metadata={"format": "pt"})
+
+    def write_version(
+        self, tensors: dict[str, Tensor], version: int, parent: Path, check: CheckText | None = None
+    ) -> Weights:
+        """Writes them to a new folder in `parent`."""
+        folder = Path(tempfile.mkdtemp(prefix=f"version-{version}-", dir=parent))
+        folder.chmod(0o755)  # Who may read it is up to the parent folder: a server may be another user's.
+        self.write(tensors, folder)
+        return Weights(version, str(folder), _fingerprints(tensors), self.adapter, check)
 
 
 class Publisher:
-    """All ranks gather between steps, and only the write overlaps training: collectives never interleave."""
+    """Publishes the trainer's versions.
 
-    def __init__(self, trainer: Trainer, folder: str, report: Callable[[Published], None]) -> None:
-        self._trainer, self._folder, self._report = trainer, folder, report
-        self._writer: Thread | None = None
+    All ranks gather between steps, and only the write overlaps training, so collectives never interleave.
+    """
+
+    def __init__(self, trainer: Trainer, setup: LearnerSetup, report: Callable[[Published], None]) -> None:
+        self._trainer = trainer
+        self._setup = setup
+        self._report = report
+        self._files = PolicyWriter.of(trainer, setup)
+        self._thread: Thread | None = None
 
     def publish(self, version: int, update: Update) -> None:
         self.wait()
-        if snapshot := self._trainer.snapshot():
-            self._writer = Thread(
-                target=lambda: self._report(Published(write_version(snapshot, version, self._folder), update))
-            )
-            self._writer.start()
+        check = self._trainer.score(self._setup.check_tokens)
+        snapshot = self._trainer.snapshot()
+
+        def write() -> None:
+            weights = self._files.write_version(snapshot, version, Path(self._setup.snapshots), check)
+            self._report(Published(weights, update))
+
+        if snapshot:
+            self._thread = Thread(target=write)
+            self._thread.start()
 
     def wait(self) -> None:
-        if self._writer is not None:
-            self._writer.join()
-
-
-def write_version(snapshot: dict[str, Tensor], version: int, parent: str | Path) -> Weights:
-    folder = Path(tempfile.mkdtemp(prefix=f"version-{version}-", dir=parent))
-    folder.chmod(0o755)  # Who may read it is up to the parent folder: a server may be another user's.
-    write_model(snapshot, folder)
-    return Weights(version, str(folder), _fingerprints(snapshot))
-
-
-def write_model(tensors: dict[str, Tensor], folder: Path) -> None:
-    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+        if self._thread is not None:
+            self._thread.join()
 
 
 def _fingerprints(tensors: Mapping[str, Tensor]) -> dict[str, int]:

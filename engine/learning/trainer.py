@@ -1,24 +1,26 @@
-"""One rank's part in training: fp32 master weights sharded by FSDP2, and compute in a narrower type."""
+"""One rank's part in training: fp32 master weights sharded by FSDP2, and compute in the policy's type."""
 
 import math
 from copy import deepcopy
 from functools import partial
 from itertools import chain
+from random import Random
 from typing import cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
-from engine.config import Learner
+from engine import lora
+from engine.config import Config
 from engine.learning.loss import ClippedObjective, Objective, chunked_logprobs, chunked_loss
 from engine.learning.packing import Pack, flops, pack, size, split
-from engine.messages import Batch, Fit, Update
-from engine.model import Model, hidden_states
+from engine.messages import Batch, CheckText, Fit, Sample, Update
+from engine.model import Model, blocks, hidden_states, torch_dtype
 from engine.planning.memory import has_room
 from engine.shape import Shape
 
@@ -28,71 +30,52 @@ MASTER = "/master"  # ends a weight's key in a checkpoint
 class _Policy(nn.Module):
     """The root of the sharded model, so that the head's weights are gathered while the loss uses them."""
 
-    def __init__(self, model: Model, temperature: float) -> None:
+    def __init__(self, model: Model) -> None:
         super().__init__()
-        self.model, self._temperature = model, temperature
+        self.model = model
 
-    def forward(self, pack: Pack, objective: Objective | None = None) -> Tensor:
+    def forward(self, pack: Pack, temperature: float, objective: Objective | None = None) -> Tensor:
         """The loss or, with no objective, the logprobs of the response tokens."""
         hidden_RE = hidden_states(self.model, pack.tokens_T, pack.positions_T, pack.attend)[pack.rows_R]
         head_VE = self.model.get_output_embeddings().weight
         if objective is None:
-            return chunked_logprobs(hidden_RE, head_VE, pack.targets_R, self._temperature)
-        return chunked_loss(hidden_RE, head_VE, pack.targets_R, self._temperature, objective)
+            return chunked_logprobs(hidden_RE, head_VE, pack.targets_R, temperature)
+        return chunked_loss(hidden_RE, head_VE, pack.targets_R, temperature, objective)
 
 
 class Trainer:
-    """Every rank of the default process group must make the same calls, with the same batches."""
+    """Trains `model`, in full or through LoRA adapters.
 
-    def __init__(
-        self,
-        model: Model,
-        settings: Learner,
-        temperature: float,
-        device: torch.device,
-        dtype: torch.dtype,
-        memory: float = math.inf,
-    ) -> None:
+    Every rank of the default process group must make the same calls, with the same batches.
+    """
+
+    def __init__(self, model: Model, config: Config, device: torch.device, memory: float = math.inf) -> None:
         """`memory` is the bytes of its device that a rank may use."""
-        self.model, self._settings, self._device = model, settings, device
-        self._rank, self._ranks = dist.get_rank(), dist.get_world_size()
+        settings = config.learner
+        self.model = model
+        self._settings = settings
+        self._temperature = config.selfplay.temperature
+        self._dtype = torch_dtype(config.dtype)
+        self._device = device
+        self._rank = dist.get_rank()
+        self._ranks = dist.get_world_size()
+        self._mesh = init_device_mesh(device.type, (self._ranks,))
         self._shape = Shape.of(model.config.to_dict())
-        self._roomy = has_room(self._shape, settings, self._ranks, memory)
-        shard = partial(
-            fully_shard,
-            mesh=init_device_mesh(device.type, (self._ranks,)),
-            mp_policy=MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False),
-        )
-        self._start = None
-        if settings.kl_weight:
-            self._start = _Policy(deepcopy(model).requires_grad_(False), temperature)
-            for module in (*_layers(self._start.model), self._start):
-                shard(module, reshard_after_forward=True)
-        self._policy = _Policy(model, temperature)
-        for layer in _layers(model):
-            for part in layer.children():
-                if settings.compile and not hasattr(part, "layer_idx"):  # attention's runs differ each time
-                    part.compile(dynamic=True)
-            if settings.recompute:
-                layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
-            # A layer at a time, so that no rank holds the whole model in fp32.
-            shard(layer.float(), reshard_after_forward=not self._roomy)
-        self._root = shard(self._policy.float(), reshard_after_forward=False)
-        self._masters = dict(model.named_parameters())
-        self._optimizer = torch.optim.AdamW(
-            self._masters.values(),
-            lr=settings.learning_rate,
-            betas=settings.betas,
-            weight_decay=settings.weight_decay,
-            fused=True,
-        )
-        for master in self._masters.values():  # now, so that a checkpoint can be read into it
-            moments = {name: torch.zeros_like(master) for name in ("exp_avg", "exp_avg_sq")}
-            self._optimizer.state[master] = {"step": torch.zeros((), device=device), **moments}
+        self._roomy = has_room(self._shape, config, self._ranks, memory)
+
+        self.adapter = lora.adapter_config(model, settings) if settings.lora_rank else None
+        if self.adapter:
+            torch.manual_seed(Random(config.seed).getrandbits(63))
+            lora.add_adapters(model, self.adapter)
+        self._starting_copy = self._shard_copy() if settings.kl_weight and not self.adapter else None
+        self._policy = _Policy(model)
+        self._root = self._shard_policy()
+        self._masters = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        self._optimizer = self._make_optimizer()
 
     def accumulate(self, batch: Batch, update: Update) -> Fit:
         """Adds the batch's gradient, and counts its fit and all ranks' work into `update`."""
-        cost = partial(flops, self._shape)
+        cost = partial(flops, self._shape, self._settings.lora_rank)
         micro_batches = split(batch.samples, self._settings.micro_batch_tokens, self._ranks, cost)
         mine = micro_batches[self._rank :: self._ranks]
         sums = torch.zeros(len(Fit.__struct_fields__), device=self._device)
@@ -102,10 +85,9 @@ class Trainer:
             self._root.set_requires_gradient_sync(communicate)
             self._root.set_reshard_after_backward(communicate)
             packed = pack(groups, self._device)
-            with torch.no_grad():
-                start_logprobs_R = self._start(packed) if self._start else None
-            objective = ClippedObjective(packed, self._settings, start_logprobs_R)
-            (self._policy(packed, objective) * self._ranks).backward()  # FSDP averages over ranks
+            objective = ClippedObjective(packed, self._settings, self._starting_logprobs(packed))
+            loss = self._policy(packed, self._temperature, objective)
+            (loss * self._ranks).backward()  # FSDP averages over ranks
             sums += objective.sums
         dist.all_reduce(sums)
         loss, *totals = sums.tolist()
@@ -114,13 +96,6 @@ class Trainer:
         update.flops += sum(map(cost, chain(*micro_batches)))
         update.fits[batch.name] = Fit(loss, *(total / responses for total in totals))
         return update.fits[batch.name]
-
-    def state(self) -> dict[str, Tensor]:
-        """This rank's shards of all that a checkpoint holds. They are the live tensors, not copies."""
-        state = {name + MASTER: master.detach() for name, master in self._masters.items()}
-        for name, master in self._masters.items():
-            state |= {f"{name}/{part}": value for part, value in self._optimizer.state[master].items()}
-        return state
 
     def step(self) -> float | None:
         """Returns the gradient's norm. If that is not finite, the update is skipped and this gives None."""
@@ -132,15 +107,91 @@ class Trainer:
         self._optimizer.zero_grad()
         return float(norm) if finite else None
 
+    @torch.no_grad()
+    def score(self, tokens: list[int]) -> CheckText:
+        """The text's logprobs under the current weights, by the same forward pass that training uses."""
+        first, *rest = tokens
+        sample = Sample(prompt=[first], tokens=rest, logprobs=[0.0] * len(rest), advantage=0.0, weight=0.0)
+        logprobs_R = self._policy(pack([[sample]], self._device), 1.0)
+        return CheckText(tokens, logprobs_R.tolist())
+
+    def state(self) -> dict[str, Tensor]:
+        """This rank's shards of all that a checkpoint holds. They are the live tensors, not copies."""
+        state = {name + MASTER: master.detach() for name, master in self._masters.items()}
+        for name, master in self._masters.items():
+            state |= {f"{name}/{part}": value for part, value in self._optimizer.state[master].items()}
+        return state
+
     def snapshot(self) -> dict[str, Tensor]:
-        """The whole model in bf16, in rank 0's host memory. Other ranks get nothing."""
+        """A copy of the trained weights in the policy's type, in rank 0's host memory. Others get nothing."""
         weights = {}
         for name, master in self._masters.items():
-            whole = cast(DTensor, master.detach().bfloat16()).full_tensor()
+            shard = master.detach().to(self._dtype, copy=True)
+            whole = cast(DTensor, shard).full_tensor()
             if self._rank == 0:
                 weights[name] = whole.cpu()
         return weights
 
+    @torch.no_grad()
+    def _starting_logprobs(self, packed: Pack) -> Tensor | None:
+        """The logprobs that the KL penalty holds the policy to, if there is one."""
+        if not self._settings.kl_weight:
+            return None
+        with lora.adapters_off(self.model):
+            logprobs_R: Tensor = (self._starting_copy or self._policy)(packed, self._temperature)
+        return logprobs_R
 
-def _layers(model: Model) -> list[nn.Module]:
-    return [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]
+    def _shard_copy(self) -> _Policy:
+        copy = _Policy(deepcopy(self.model).requires_grad_(False))
+        for module in (*blocks(copy.model), copy):
+            self._shard(module, reshard_after_forward=True)
+        return copy
+
+    def _shard_policy(self) -> FSDPModule:
+        frozen = {weight for weight in self.model.parameters() if not weight.requires_grad}
+        # Frozen weights that fit are kept whole on each rank, and are never gathered or copied.
+        whole = frozen if self._roomy or self._ranks == 1 else set()
+        for weight in frozen:
+            weight.data = weight.data.to(self._device if whole else weight.device, self._dtype)
+        for block in blocks(self.model):
+            for part in block.children():
+                if self._settings.compile and not hasattr(part, "layer_idx"):  # attention's runs differ
+                    part.compile(dynamic=True)
+            if self._settings.recompute:
+                block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+            # A block at a time, so that no rank holds the whole model in fp32.
+            _make_masters(block)
+            self._shard(block, reshard_after_forward=not self._roomy, whole=whole)
+        _make_masters(self._policy)
+        return self._shard(self._policy, reshard_after_forward=False, whole=whole)
+
+    def _shard(
+        self, module: nn.Module, reshard_after_forward: bool, whole: set[nn.Parameter] | None = None
+    ) -> FSDPModule:
+        return fully_shard(
+            module,
+            mesh=self._mesh,
+            mp_policy=MixedPrecisionPolicy(self._dtype, torch.float32, cast_forward_inputs=False),
+            reshard_after_forward=reshard_after_forward,
+            ignored_params=whole,
+        )
+
+    def _make_optimizer(self) -> torch.optim.AdamW:
+        optimizer = torch.optim.AdamW(
+            self._masters.values(),
+            lr=self._settings.learning_rate,
+            betas=self._settings.betas,
+            weight_decay=self._settings.weight_decay,
+            fused=True,
+        )
+        for master in self._masters.values():  # now, so that a checkpoint can be read into it
+            moments = {name: torch.zeros_like(master) for name in ("exp_avg", "exp_avg_sq")}
+            optimizer.state[master] = {"step": torch.zeros((), device=self._device), **moments}
+        return optimizer
+
+
+def _make_masters(module: nn.Module) -> None:
+    """Widens the weights that are trained to fp32."""
+    for weight in module.parameters():
+        if weight.requires_grad and weight.dtype != torch.float32:
+            weight.data = weight.data.float()

@@ -34,7 +34,7 @@ _LAST_STEP = (
         "logprob_mismatch_nats",
         "mismatch",
         _BATCH,
-        "Mean distance of the learner's logprob from the sampler's.",
+        "Mean distance of the learner's logprob from the sampler's, staleness included.",
     ),
     ("kl_nats", "kl", _BATCH, "KL divergence from the starting model, if tethered."),
     ("valid_ratio", "valid", _KIND, "Share of proposals that passed the gates."),
@@ -106,6 +106,12 @@ class Metrics(Collector):
         box, size, slowest = progress.busy["sandbox"], self._config.selfplay.batch_size, bottleneck(shares)
         fill = {kind: progress.finished.get((progress.steps_done, kind), 0) / size for kind in self._kinds}
         scores = dict(self.scores)
+        yield _family(
+            "fresh_mismatch_nats",
+            "Distance of a sampler's logprobs from the learner's, on the same version.",
+            {self._config.dtype: last.get("fresh_mismatch")},
+            ["precision"],
+        )
         yield _family("steps_finished", "Steps finished.", progress.steps_done)
         yield _family("steps_planned", "Steps that the run is to take.", progress.steps)
         yield _family("last_step_timestamp_seconds", "When the last step finished.", self._last_time)

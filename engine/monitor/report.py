@@ -44,6 +44,7 @@ _CURVES: dict[str, list[tuple[str, str, Callable[[Summary], dict[str, float]]]]]
     "Time": [
         ("Seconds in a step", "", lambda step: {"all": step["seconds"]}),
         ("Logprob mismatch", "", lambda step: {"all": fmean(step["mismatch"].values())}),
+        ("Fresh mismatch", "", lambda step: {"all": step.get("fresh_mismatch")}),
     ],
 }
 

@@ -38,6 +38,7 @@ def summarize(outcome: Outcome) -> dict[str, Any]:
             figure: {kind: figures[figure] for kind, figures in by_kind.items()}
             for figure in next(iter(by_kind.values()))
         },
+        "fresh_mismatch": outcome.fresh_mismatch,
         "grad_norm": update.grad_norm,
         "sampled_tokens": sum(len(rollout.completion.tokens) for rollout in rollouts),
         "trained_tokens": update.tokens,

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from engine.config import Config
 from engine.gpus import Card
-from engine.planning.memory import USABLE, snapshot_bytes
+from engine.planning.memory import USABLE, model_bytes, snapshot_bytes
 from engine.shape import Shape
 
 # Assumptions, none of them measured here: the shares of a datasheet's figures that real kernels reach,
@@ -80,22 +80,28 @@ def server_costs(config: Config, hardware: Hardware, memory_share: float = USABL
     shape, card, width = hardware.shape, hardware.card, config.sampler.tensor_parallel or 1
     byte = hardware.slowdown / (width * _BANDWIDTH_SHARE * card.bandwidth)
     flop = hardware.slowdown / (width * _FLOPS_SHARE * card.flops)
-    weights, reductions = snapshot_bytes(shape), (width > 1) * 2 * shape.layers
-    token = 2 * shape.cached_values * max(1, width / shape.key_heads)  # Spare GPUs hold copies of a key head.
+    weights, reductions = model_bytes(shape, config), (width > 1) * 2 * shape.layers
+    # Spare GPUs hold copies of a key head.
+    token = config.value_bytes * shape.cached_values * max(1, width / shape.key_heads)
     exchange = reductions * 2 * shape.hidden / _LINK
     sglang = config.sampler.backend == "sglang"
-    cache = width * memory_share * card.memory - weights if sglang else config.sampler.cache_gb * 1e9 / 2
+    cache = (
+        width * memory_share * card.memory - weights
+        if sglang
+        else config.sampler.cache_gb * 1e9 * config.value_bytes / 4
+    )
+    weights_read = config.value_bytes * shape.flops(1, 0, 1) / 2  # A weight takes part in two operations.
     return ServerCosts(
-        fixed=shape.flops(1, 0, 1) * byte + reductions * _ALL_REDUCE,  # 2 bytes a weight
+        fixed=weights_read * byte + reductions * _ALL_REDUCE,
         row=shape.flops(1, 0, 1) * flop + exchange + _HOST,
         cached=token * byte,
         prefill=shape.flops(1, 1000, 0) * flop + exchange,
-        sync=hardware.sync_seconds or copy_seconds(shape),
-        retracts=sglang,
+        sync=hardware.sync_seconds or copy_seconds(shape, config),
+        retracts=sglang and not config.learner.lora_rank,
         cache_tokens=cache / token,
         max_running=4096 if sglang else config.sampler.max_running,
     )
 
 
-def copy_seconds(shape: Shape) -> float:
-    return snapshot_bytes(shape) / _COPY
+def copy_seconds(shape: Shape, config: Config) -> float:
+    return snapshot_bytes(shape, config) / _COPY

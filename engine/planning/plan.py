@@ -61,9 +61,7 @@ def make_plan(
     if best.learner_busy < 1 / _WORTHWHILE and 2 * play.solver_samples <= play.probes:
         doubled = replace(config, selfplay=replace(play, solver_samples=2 * play.solver_samples))
         more_samples = Simulation(doubled, hardware, workload).run()
-    parts = (
-        memory.rank_bytes(hardware.shape, config.learner, best.ranks, play.longest) if hardware.gpus else {}
-    )
+    parts = memory.rank_bytes(hardware.shape, config, best.ranks, play.longest) if hardware.gpus else {}
     cache = server_costs(config, hardware).cache_tokens if hardware.gpus else None
     rank_gb = {part: size / 1e9 for part, size in parts.items()}
     return Plan(

@@ -53,10 +53,11 @@ class ModelServer:
         await job.done.wait()
         return [Completion(range(n), [], [job.version], False) for n in job.lengths]  # type: ignore[arg-type]
 
-    async def load(self, weights: Weights) -> None:
+    async def load(self, weights: Weights) -> float:
         self._loading.append((weights.version, loaded := trio.Event()))
         self._wake.set()
         await loaded.wait()
+        return 0.0
 
     async def run(self) -> None:
         while True:

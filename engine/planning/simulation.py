@@ -91,7 +91,7 @@ class Simulation:
             max(self._alone(episode) for played in outcome.rounds.values() for episode in played.episodes)
             for outcome in self._outcomes[span]
         )
-        tail = 2 * learner / batches + copy_seconds(self._hardware.shape) + costs.sync
+        tail = 2 * learner / batches + copy_seconds(self._hardware.shape, config) + costs.sync
         trained = [b for b in self._outcomes[0].batches() if b.role in config.selfplay.trained_roles]
         return Prediction(
             ranks=config.learner.ranks or 1,
@@ -159,12 +159,15 @@ class Simulation:
                 for sample in batch.samples:
                     groups[id(sample.prompt), len(sample.prompt)].append(len(sample.tokens))
                 seconds = (
-                    sum(shape.training_flops(prompt, lengths) for (_, prompt), lengths in groups.items())
+                    sum(
+                        shape.training_flops(prompt, lengths, self._config.learner.lora_rank)
+                        for (_, prompt), lengths in groups.items()
+                    )
                     / rate
                 )
                 update.busy_seconds, last = update.busy_seconds + seconds, batch.last
                 await trio.sleep(seconds)
-            await trio.sleep(copy_seconds(shape))
+            await trio.sleep(copy_seconds(shape, self._config))
             await published.send(Published(Weights(version, "", {}), update))
         published.close()
 

@@ -70,7 +70,7 @@ def _splits(config: Config, hardware: Hardware) -> Iterator[Config]:
                 0 < servers <= most
                 and (not spare or config.learner.ranks)
                 and shape.heads % width == 0
-                and memory.fits(shape, config.learner, ranks, longest, hardware.card.memory)
+                and memory.fits(shape, config, ranks, longest, hardware.card.memory)
                 and server_costs(split, hardware).cache_tokens > longest
             ):
                 yield split

@@ -12,11 +12,11 @@ from msgspec.structs import replace
 
 from engine.concurrency import background
 from engine.config import Config
-from engine.errors import AzrError
 from engine.messages import Batch, LearnerSetup, Request, Sample
 from engine.monitor.endpoint import serve_metrics
 from engine.monitor.metrics import Metrics
 from engine.monitor.progress import Progress
+from engine.runtime.agreement import require_agreement
 from engine.runtime.preflight import Preflight
 from engine.runtime.ranks import open_learner
 from engine.runtime.restarts import Restarts
@@ -26,7 +26,6 @@ from engine.store.run_dir import check_room
 from sandbox import open_sandbox
 
 Say = Callable[[str, str], None]
-_FRESH_MISMATCH = 0.1  # With the same weights on both sides, only rounding is left.
 
 
 def examine(config: Config, run: Path, say: Say) -> None:
@@ -37,7 +36,8 @@ def examine(config: Config, run: Path, say: Say) -> None:
     samplers = len(config.sampler.urls or given.placement.samplers)
     say(
         "hardware",
-        f"{', '.join(gpu.name for gpu in given.gpus) or 'CPU'}; {given.ranks} ranks, {samplers} samplers",
+        f"{', '.join(gpu.name for gpu in given.gpus) or 'CPU'}; {given.ranks} ranks, {samplers} samplers, "
+        f"{given.config.dtype}",
     )
     say(
         "disk",
@@ -65,7 +65,9 @@ async def _try_parts(given: Preflight, logs: Path, snapshots: Path, progress: Pr
     )  # none is due
     async with open_sandbox(config.sandbox) as box:
         say("sandbox", " ".join(box.layers))
-    setup = LearnerSetup(config, str(given.model), str(snapshots), str(logs), memory=given.rank_memory)
+    setup = LearnerSetup(
+        config, str(given.model), str(snapshots), str(logs), given.check_tokens, memory=given.rank_memory
+    )
     async with (
         background(lambda: progress.watch(config.stall_seconds)),
         Samplers(
@@ -73,7 +75,8 @@ async def _try_parts(given: Preflight, logs: Path, snapshots: Path, progress: Pr
         ).open() as sampler,
         open_learner(setup, given.placement.learner, logs, progress.busy["learner"]) as learner,
     ):
-        await sampler.load((await learner.versions.receive()).weights)
+        first = await learner.versions.receive()
+        require_agreement(config, 0, await sampler.load(first.weights))
         prompt = await given.tokenizer.encode("def f(x):")
         request = Request(prompt=prompt, n=8, max_tokens=16, temperature=config.selfplay.temperature)
         samples = [Sample(prompt, s.tokens, s.logprobs, 1.0, 1.0) for s in await sampler.sample(request)]
@@ -83,11 +86,9 @@ async def _try_parts(given: Preflight, logs: Path, snapshots: Path, progress: Pr
         )
         await learner.send(Batch("doctor", samples, last=True))
         published = await learner.versions.receive()
-        if (mismatch := published.update.fits["doctor"].mismatch) > _FRESH_MISMATCH:
-            raise AzrError(
-                f"With the same weights, the sampler's logprobs are {mismatch:.2f} from the learner's."
-            )
-        say("learner", f"one step; its logprobs are within {mismatch:.3f} of the sampler's")
+        mismatch = published.update.fits["doctor"].mismatch
+        require_agreement(config, 0, mismatch)
+        say("learner", f"one step; its logprobs are within {mismatch:.2g} of the sampler's")
         start = time.perf_counter()
-        await sampler.load(published.weights)
+        require_agreement(config, 1, await sampler.load(published.weights))
         say("sync", f"{time.perf_counter() - start:.2f} s by {config.sampler.sync}")

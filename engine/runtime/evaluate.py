@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import structlog
+from msgspec.structs import replace
 
 from engine import config_file
 from engine.concurrency import background
@@ -16,9 +17,11 @@ from engine.errors import AzrError
 from engine.evaluation.answers import Answerer, Answers, read_answers
 from engine.evaluation.scores import averages, score
 from engine.evaluation.suites import Loaded, load_suite
-from engine.gpus import visible_gpus
+from engine.gpus import Gpu, visible_gpus
 from engine.messages import Weights
+from engine.model_files import Adapter, holds_float32, read_adapter
 from engine.monitor.progress import Progress
+from engine.precision import fastest_precision, settle_precision
 from engine.runtime.model_folder import fetch
 from engine.runtime.placement import place
 from engine.runtime.restarts import Restarts
@@ -66,11 +69,18 @@ class Evaluation:
         return [*results, *averages(results)]
 
     async def _ask(self, name: str) -> list[Answers]:
-        config, model = self._config, fetch(str(Path(name) / "model") if _is_run(name) else name)
-        folder = self._folder(name, model, config)
+        model, weights, adapter = _locate(name)
+        gpus = [] if self._config.device == "cpu" else visible_gpus()
+        config = self._config
+        if config.precision == "auto" and holds_float32(weights):
+            config = replace(config, precision="float32")  # Rounding would lose much of what was learned.
+        config = settle_precision(config, gpus)
+        config = replace(config, learner=replace(config.learner, lora_rank=adapter.rank if adapter else 0))
+
+        folder = self._folder(name, weights, config, gpus)
         self._note(f"Answers of {name} are kept in {folder}")
-        gpus = [] if config.device == "cpu" else [gpu.id for gpu in visible_gpus()]
-        placement, progress = place(config, 0, gpus, usable_cores()), Progress(0)
+        placement = place(config, 0, [gpu.id for gpu in gpus], usable_cores())
+        progress = Progress(0)
         progress.stage = "evaluating"
         tokenizer, context = Tokenizer(model, config.selfplay.chat), Shape.read(model).context
         with tempfile.TemporaryDirectory() as scratch:
@@ -78,12 +88,13 @@ class Evaluation:
                 config, model, placement, folder, Path(scratch), progress, Restarts(config.max_restarts)
             )
             async with background(lambda: progress.watch(config.stall_seconds)), samplers.open() as sampler:
-                if config.sampler.backend == "sglang":  # The built-in sampler starts with the model's own.
-                    await sampler.load(Weights(0, str(model), {}))
+                # The built-in sampler starts with the model's own weights.
+                if adapter or config.sampler.backend == "sglang":
+                    await sampler.load(Weights(0, str(weights), {}, adapter=adapter is not None))
                 answerer = Answerer(config, tokenizer, context, partial(progress.sample, sampler))
                 return [await answerer.answer(loaded, _file(folder, loaded)) for loaded in self._suites]
 
-    def _folder(self, name: str, model: Path, config: Config) -> Path:
+    def _folder(self, name: str, model: Path, config: Config, gpus: Sequence[Gpu]) -> Path:
         """Its name depends on all that shapes an answer, so that saved ones are never mixed up."""
         weights = [
             (file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in model.glob("*.safetensors")
@@ -99,12 +110,22 @@ class Evaluation:
             config.seed,
             config.sampler.backend,
         )
-        folder = (
-            self._out
-            / f"{Path(name).resolve().name}-{hashlib.sha256(repr(identity).encode()).hexdigest()[:8]}"
-        )
+        digest = hashlib.sha256(repr(identity).encode()).hexdigest()[:8]
+        suffix = "" if config.dtype == fastest_precision(gpus) else f"-{config.dtype}"
+        folder = self._out / f"{Path(name).resolve().name}-{digest}{suffix}"
         folder.mkdir(parents=True, exist_ok=True)
         return folder
+
+
+def _locate(name: str) -> tuple[Path, Path, Adapter | None]:
+    """The folder of the whole model, that of the weights to score, and the adapter if they are one."""
+    if _is_run(name):
+        name = str(Path(name) / "model")
+    folder = Path(name).expanduser()
+    if adapter := read_adapter(folder):
+        return fetch(adapter.base), folder.resolve(), adapter
+    model = fetch(name)
+    return model, model, None
 
 
 def _is_run(name: str) -> bool:

@@ -8,6 +8,7 @@ import huggingface_hub
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from engine.errors import AzrError
+from engine.model_files import read_adapter
 from engine.shape import Shape
 
 _FILES = ["*.json", "*.jinja", "model*.safetensors", "merges.txt", "tokenizer.model"]
@@ -15,6 +16,11 @@ _FILES = ["*.json", "*.jinja", "model*.safetensors", "merges.txt", "tokenizer.mo
 
 def fetch(model: str) -> Path:
     """The folder of `model`, which is a path or a Hugging Face id."""
+    if adapter := read_adapter(Path(model).expanduser()):
+        raise AzrError(
+            f"{model} holds an adapter for {adapter.base}, and a whole model is needed here. "
+            "`azr export` merges a run's adapters into one."
+        )
     return _fetch(model, _FILES, ("config.json", "tokenizer.json", "*.safetensors"))
 
 

@@ -10,6 +10,8 @@ from engine.gpus import visible_gpus
 from engine.monitor.oversight import Screen
 from engine.planning import memory
 from engine.planning.split import settle_split
+from engine.precision import settle_precision
+from engine.runtime.agreement import check_tokens
 from engine.runtime.model_folder import check_context, fetch
 from engine.runtime.placement import SAMPLER_SHARE, place
 from engine.runtime.snapshots import fit_in_memory, snapshots_bytes
@@ -23,9 +25,10 @@ from sandbox import usable_cores
 
 
 class Preflight:
-    """`config` is the given one, with its split of the GPUs settled."""
+    """`config` is the given one, with its precision and its split of the GPUs settled."""
 
     def __init__(self, config: Config) -> None:
+        self.asked = config
         self.kinds = load_kinds(config.selfplay)
         Scorer(config)  # refuses a custom reward that does not load
         named = config.selfplay.seed_file or ()
@@ -38,15 +41,16 @@ class Preflight:
         self.shape = Shape.read(self.model)
         check_context(self.shape, config.selfplay.longest)
         self.tokenizer = Tokenizer(self.model, config.selfplay.chat)
+        self.check_tokens = check_tokens(self.tokenizer, config)
 
         self.gpus = [] if config.device == "cpu" else visible_gpus()
-        self.config = settle_split(config, self.shape, self.gpus)
+        self.config = settle_split(settle_precision(config, self.gpus), self.shape, self.gpus)
         self.ranks = self.config.learner.ranks or 1
         self.placement = place(self.config, self.ranks, [gpu.id for gpu in self.gpus], usable_cores())
         share = 1 - SAMPLER_SHARE * any(seat.shared for seat in self.placement.samplers)
         self.rank_memory = share * min((gpu.memory for gpu in self.gpus), default=math.inf)
         self._check_memory(self.rank_memory)
-        self.in_memory = fit_in_memory(config, self.shape)
+        self.in_memory = fit_in_memory(self.config, self.shape)
 
     @property
     def disk_bytes(self) -> int:
@@ -54,7 +58,8 @@ class Preflight:
         settings = self.config.checkpoint
         count = min(settings.keep + 1, -(-self.config.steps // settings.every) + 1)
         snapshots = 0 if self.in_memory else snapshots_bytes(self.config, self.shape)
-        return count * memory.checkpoint_bytes(self.shape) + 2 * memory.snapshot_bytes(self.shape) + snapshots
+        checkpoints = count * memory.checkpoint_bytes(self.shape, self.config)
+        return checkpoints + 2 * memory.snapshot_bytes(self.shape, self.config) + snapshots
 
     @property
     def peak_flops(self) -> float | None:
@@ -62,11 +67,11 @@ class Preflight:
         return card.flops * self.ranks if card else None
 
     def _check_memory(self, capacity: float) -> None:
-        settings, longest = self.config.learner, self.config.selfplay.longest
-        if not memory.fits(self.shape, settings, self.ranks, longest, capacity):
-            needed = sum(memory.rank_bytes(self.shape, settings, self.ranks, longest).values())
+        longest = self.config.selfplay.longest
+        if not memory.fits(self.shape, self.config, self.ranks, longest, capacity):
+            needed = sum(memory.rank_bytes(self.shape, self.config, self.ranks, longest).values())
             raise AzrError(
                 f"On {self.ranks} ranks the learner needs {needed / memory.USABLE / 1e9:.0f} GB of each "
-                f"GPU, and may use {capacity / 1e9:.0f}. Raise learner.ranks, lower "
+                f"GPU, and may use {capacity / 1e9:.0f}. Raise learner.ranks, set learner.lora_rank, lower "
                 "learner.micro_batch_tokens or train a smaller model."
             )

@@ -41,6 +41,7 @@ class Recorder:
     async def step(self, outcome: Outcome) -> None:
         peak, update = self.given.peak_flops, outcome.update
         summary: dict[str, Any] = {
+            "precision": self.given.config.dtype,
             "busy_seconds": self.progress.end_step(),
             "bottleneck": bottleneck(self.progress.shares()),
             "samplers": len(self.progress.servers) or 1,

@@ -112,7 +112,7 @@ class Samplers:
         gpus = self.placement.learner.gpus
         seat = Seat(gpus and [gpus[list(self.progress.servers).index(name) % len(gpus)]], threads=1)
         with trio.move_on_after(5 * self.config.sampler.patience_seconds):
-            setup = await broadcast.prepare(server.client)
+            setup = await broadcast.prepare(server.client, self.config.dtype)
             link = await children.link(setup, broadcast.CourierReply)
             command = [*python_module("engine.learning.courier"), link.address]
             # SGLang turns this off, and both ends of a group must agree.
@@ -120,7 +120,7 @@ class Samplers:
             env["NCCL_CUMEM_ENABLE"] = os.environ.get("NCCL_CUMEM_ENABLE", "0")
             await children.start(f"courier-of-{name}", command, env)
             await broadcast.join(server.client, link, setup, "nccl" if gpus else "gloo")
-            server.transfer = partial(broadcast.transfer, server.client, link)
+            server.transfer = partial(broadcast.transfer, server.client, link, setup.dtype)
             return
         raise Died(f"SGLang at {server.url} did not join the broadcast. It must be able to reach this node.")
 
@@ -137,14 +137,20 @@ class Samplers:
             # SGLang builds kernels with programs from its own environment, such as ninja.
             "PATH": os.pathsep.join([str((await python.absolute()).parent), *os.get_exec_path()]),
         }
-        flags = f"--host 127.0.0.1 --port {port} --dtype bfloat16 --grammar-backend none --log-level warning"
+        flags = f"--host 127.0.0.1 --port {port} --dtype {config.dtype}"
+        flags += " --grammar-backend none --log-level warning"
         flags += f" --enable-priority-scheduling --enable-metrics --tp-size {len(seat.gpus) or 1}"
+        if config.learner.lora_rank:
+            flags += f" --enable-lora --max-lora-rank {config.learner.lora_rank}"
+            flags += " --lora-target-modules q_proj k_proj v_proj o_proj gate_proj up_proj down_proj"
+            # One for each version that open steps may use, and one for the base, which health checks use.
+            flags += f" --lora-strict-loading --max-loras-per-batch {config.max_lag + 2}"
         if not seat.gpus:
             env["SGLANG_USE_CPU_ENGINE"] = "1"
             flags += (
                 " --device cpu --attention-backend torch_native --sampling-backend pytorch --sleep-on-idle"
             )
-            flags += " --disable-overlap-schedule --max-running-requests 64"
+            flags += " --disable-overlap-schedule --max-running-requests 64 --lora-backend torch_native"
             flags += f" --max-total-tokens {max(16384, 2 * config.selfplay.longest)}"
         elif seat.shared:
             flags += f" --mem-fraction-static {SAMPLER_SHARE}"

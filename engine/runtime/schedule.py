@@ -9,7 +9,7 @@ later, and it trains version s. Nothing deadlocks because step s waits only on s
 """
 
 from collections import defaultdict
-from collections.abc import AsyncIterable, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterable, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from statistics import fmean
@@ -21,8 +21,9 @@ import trio
 from engine.concurrency import Level, each, until
 from engine.config import Config
 from engine.errors import AzrError
-from engine.messages import Batch, Published, Update
+from engine.messages import Batch, Published, Update, Weights
 from engine.monitor.progress import Progress
+from engine.runtime.agreement import require_agreement
 from engine.sampling import Sampler
 from engine.selfplay.batches import Outcome, Round, Scored, Scorer
 from engine.selfplay.buffer import Buffers, Pools, rng_for
@@ -136,24 +137,40 @@ class Schedule:
     async def _publish(self) -> None:
         previous = trio.current_time()
         async for published in self.learner.versions:
-            weights, step, start = published.weights, published.weights.version - 1, trio.current_time()
-            self._check_agreement(step, published.update)
+            weights = published.weights
+            step = weights.version - 1
+            start = trio.current_time()
+            state = self._open.pop(step)
+            fresh_mismatch = _on_policy_mismatch(step, state.batches, published.update)
+            require_agreement(self.config, step, fresh_mismatch)
             async with until(self.stop):
-                with self.progress.busy["sync"]:
-                    await self.sampler.load(weights)
-                self._served.rise(weights.version)
-            now, rounds = trio.current_time(), self._open.pop(step).rounds
-            rounds = {name: rounds[name] for name in self.kinds}
+                fresh_mismatch = max(fresh_mismatch, await self._serve(weights))
+            now = trio.current_time()
             for name in self.kinds:
                 del self.progress.finished[step, name]
-            await self.record(Outcome(step, rounds, published.update, weights, now - previous, now - start))
+            outcome = Outcome(
+                step=step,
+                rounds={name: state.rounds[name] for name in self.kinds},
+                update=published.update,
+                weights=weights,
+                seconds=now - previous,
+                sync_seconds=now - start,
+                fresh_mismatch=fresh_mismatch,
+            )
+            await self.record(outcome)
             previous = now
 
-    def _check_agreement(self, step: int, update: Update) -> None:
-        mismatch = fmean([fit.mismatch for fit in update.fits.values()] or [0])
-        if not mismatch <= self.config.learner.max_mismatch:  # NaN too
-            raise AzrError(
-                f"At step {step} the learner's logprobs differ from the sampler's by {mismatch:.2f} a token, "
-                "which is over learner.max_mismatch. Either the sampler computes another model, or "
-                "learner.learning_rate is too high for this max_lag."
-            )
+    async def _serve(self, weights: Weights) -> float:
+        """Returns the samplers' mismatch on the version's check text."""
+        with self.progress.busy["sync"]:
+            mismatch = await self.sampler.load(weights)
+        require_agreement(self.config, weights.version, mismatch)
+        self._served.rise(weights.version)
+        return mismatch
+
+
+def _on_policy_mismatch(step: int, batches: Sequence[Scored], update: Update) -> float:
+    """The step's mismatch if it trained on its own version's tokens alone, and else 0."""
+    if any(batch.lag(step) for batch in batches):
+        return 0.0
+    return fmean([fit.mismatch for fit in update.fits.values()] or [0])

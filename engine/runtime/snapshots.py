@@ -19,7 +19,7 @@ _JANITOR = 'trap "" INT TERM HUP; read _; rm -rf -- "$1" || { sleep 1; rm -rf --
 
 def snapshots_bytes(config: Config, shape: Shape) -> int:
     """The learner may be max_lag + 1 versions ahead of the one being served."""
-    return (config.max_lag + 2) * snapshot_bytes(shape)
+    return (config.max_lag + 2) * snapshot_bytes(shape, config)
 
 
 def fit_in_memory(config: Config, shape: Shape) -> bool:

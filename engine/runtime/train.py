@@ -22,6 +22,7 @@ from engine.monitor.metrics import Metrics
 from engine.monitor.progress import Progress
 from engine.monitor.terminal import Terminal
 from engine.monitor.trackers import open_trackers
+from engine.runtime.agreement import require_agreement
 from engine.runtime.preflight import Preflight
 from engine.runtime.ranks import Ranks, open_learner
 from engine.runtime.recorder import Recorder
@@ -72,7 +73,7 @@ class Run:
                 print(f"{self._path} has finished {directory.version} steps. To go on, raise steps.")
                 return
             url = stack.enter_context(serve_metrics(self.config.metrics, self.metrics, self.progress.servers))
-            directory.prepare(self.given.model, self.given.disk_bytes)
+            directory.prepare(self.given.model, self.given.disk_bytes, self.given.asked)
             self._snapshots = stack.enter_context(open_snapshots(directory.scratch, self.given.in_memory))
             track = stack.enter_context(open_trackers(self.config, directory.path, directory.version))
             self._recorder = Recorder(
@@ -80,7 +81,13 @@ class Run:
             )
             terminal = stack.enter_context(Terminal(self.progress))
             stack.enter_context(logging_to(directory.logs / "engine.jsonl", terminal))
-            log.info("run started", directory=str(self._path), model=self.config.model, metrics=url)
+            log.info(
+                "run started",
+                directory=str(self._path),
+                model=self.config.model,
+                precision=self.config.dtype,
+                metrics=url,
+            )
             log.debug("settled", chat=self.given.tokenizer.chat, placement=repr(self.given.placement))
             if directory.changes:
                 log.info("settings changed", **directory.changes)
@@ -106,7 +113,9 @@ class Run:
         checkpoints, version = self.directory.checkpoints, self.directory.version
         resume = str(checkpoints.path(version)) if version else None
         folders = str(self.given.model), str(self._snapshots), str(checkpoints.folder)
-        setup = LearnerSetup(self.config, *folders, version, resume, self.given.rank_memory)
+        setup = LearnerSetup(
+            self.config, *folders, self.given.check_tokens, version, resume, self.given.rank_memory
+        )
         return open_learner(
             setup, self.given.placement.learner, self.directory.logs, self.progress.busy["learner"]
         )
@@ -166,7 +175,7 @@ class Run:
             # A server may hold any weights, so even the first version comes from the learner.
             weights = (await learner.versions.receive()).weights
             with self.progress.busy["sync"]:
-                await sampler.load(weights)
+                require_agreement(config, version, await sampler.load(weights))
             await self._now_serving(weights, sweep=True)
             if version:
                 log.info("resumed", step=version)

@@ -9,5 +9,8 @@ class Sampler(Protocol):
     async def sample(self, request: Request) -> list[Completion]:
         """The request's `n` samples, by index. A fault is retried or raised, never returned as a sample."""
 
-    async def load(self, weights: Weights) -> None:
-        """Changes the weights under running requests. From its return on, no token is of an older version."""
+    async def load(self, weights: Weights) -> float:
+        """Changes the weights. No request that is made after its return gets a token of an older version.
+
+        Returns the mismatch on the version's check text, or 0 if it has none.
+        """

@@ -116,6 +116,7 @@ class Outcome(Struct):
     weights: Weights
     seconds: float
     sync_seconds: float
+    fresh_mismatch: float
 
     def batches(self) -> list[Scored]:
         return [

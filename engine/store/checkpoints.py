@@ -1,15 +1,12 @@
 """The run's checkpoints and its model folder. A checkpoint is whole as soon as it has its name."""
 
-import json
 import os
 import shutil
 from pathlib import Path
 
 from engine.errors import AzrError
 from engine.messages import Saved
-
-WEIGHTS = "model.safetensors"
-_MODEL_FILES = ("*token*", "generation_config.json", "*.jinja", "vocab.json", "merges.txt")
+from engine.model_files import POLICY_FILES
 
 
 class Checkpoints:
@@ -34,7 +31,7 @@ class Checkpoints:
                 f"Cannot write the checkpoint of step {saved.version} in {self.folder}: {cause}. "
                 "Earlier checkpoints are whole, and the same command resumes."
             )
-        _flush(Path(saved.folder) / WEIGHTS, Path(saved.folder))
+        _flush(*_policy_files(Path(saved.folder)), Path(saved.folder))
         Path(saved.folder).rename(self.path(saved.version))
         _flush(self.folder)
         self._move_weights()
@@ -49,18 +46,12 @@ class Checkpoints:
 
     def _move_weights(self) -> None:
         for version in self.versions():
-            if (weights := self.path(version) / WEIGHTS).exists():
-                weights.replace(self.model / WEIGHTS)
+            for file in _policy_files(self.path(version)):
+                file.replace(self.model / file.name)
 
 
-def copy_model_files(source: Path, target: Path, dtype: str) -> None:
-    """All of a Hugging Face folder but its weights."""
-    target.mkdir(parents=True, exist_ok=True)
-    for file in (file for pattern in _MODEL_FILES for file in source.glob(pattern) if file.is_file()):
-        shutil.copyfile(file, target / file.name)
-    settings = json.loads((source / "config.json").read_bytes())
-    settings.pop("torch_dtype", None)
-    (target / "config.json").write_text(json.dumps(settings | {"dtype": dtype}, indent=2))
+def _policy_files(folder: Path) -> list[Path]:
+    return [folder / name for name in POLICY_FILES if (folder / name).exists()]
 
 
 def _flush(*paths: Path) -> None:

@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 
+from engine.config_file import defaults
 from engine.errors import AzrError
 
 _FREE = (
-    *("steps", "max_lag", "device", "stall_seconds", "max_restarts"),
+    *("steps", "max_lag", "device", "precision", "stall_seconds", "max_restarts"),
     *("sampler.*", "checkpoint.*", "metrics.*", "oversight.*", "evaluation.*"),
     *("learner.ranks", "learner.launcher", "learner.threads", "learner.micro_batch_tokens"),
     *("learner.recompute", "learner.compile", "learner.max_mismatch", "learner.learning_rate"),
@@ -15,8 +16,11 @@ _FREE = (
 
 
 def changes(run: object, stored: Mapping[str, object], given: Mapping[str, object]) -> dict[str, object]:
-    """The settings that differ. Raises if one of them may not."""
-    changed = {key: value for key, value in given.items() if stored.get(key, value) != value}
+    """The settings that differ. Raises if one of them may not. A new run has none stored."""
+    if not stored:
+        return {}
+    stored = {**defaults(), **stored}  # A key that is newer than the run had its default's effect.
+    changed = {key: value for key, value in given.items() if stored[key] != value}
     for key, value in changed.items():
         if not any(fnmatchcase(key, pattern) for pattern in _FREE):
             raise AzrError(

@@ -7,6 +7,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+from engine.config import Precision
 from engine.errors import AzrError
 
 FORMAT = 1
@@ -76,6 +77,14 @@ def write_settings(run: Path, settings: Mapping[str, object]) -> None:
 
 def read_steps(run: Path) -> list[dict[str, Any]]:
     return [json.loads(row["summary"]) for row in select(run, "SELECT summary FROM steps ORDER BY step")]
+
+
+def read_precision(run: Path, version: int) -> Precision:
+    """The policy's type at a version. Where a step names none, its weights were published in bfloat16."""
+    steps = select(run, "SELECT summary FROM steps WHERE step = ?", version - 1)
+    summary = json.loads(steps[0]["summary"]) if steps else {}
+    precision: Precision = summary.get("precision", "bfloat16")
+    return precision
 
 
 def select(run: Path, query: str, *values: object) -> list[dict[str, Any]]:

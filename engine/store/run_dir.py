@@ -12,12 +12,13 @@ from typing import Any
 from engine.config import Config
 from engine.config_file import render, values
 from engine.errors import AzrError
+from engine.model_files import copy_tokenizer
 from engine.selfplay.batches import Outcome
 from engine.selfplay.buffer import Buffers
 from engine.selfplay.seeding import SEEDING, Seeded
 from engine.selfplay.task import Task
 from engine.store import compatibility, database, rows
-from engine.store.checkpoints import WEIGHTS, Checkpoints, copy_model_files
+from engine.store.checkpoints import Checkpoints
 
 _LOCK = "lock"
 
@@ -33,7 +34,7 @@ class RunDir:
         database.create(self.path)
         stored = database.read_settings(self.path) if self._seeded() else {}
         self.changes = compatibility.changes(path, stored, values(config))
-        if not self.version and (self.checkpoints.model / WEIGHTS).exists():
+        if not self.version and any(self.checkpoints.model.glob("*.safetensors")):
             raise AzrError(
                 f"{path} has a trained model but no checkpoint to resume. Choose another --run-dir."
             )
@@ -43,17 +44,22 @@ class RunDir:
         """The steps that the last checkpoint holds."""
         return max(self.checkpoints.versions(), default=0)
 
-    def prepare(self, model: Path, needed: int) -> None:
-        """`needed` is the most that the run's weights will take up, in bytes."""
+    def prepare(self, model: Path, needed: int, asked: Config) -> None:
+        """Readies the folder for training.
+
+        `needed` is the most bytes that the run's weights will take up. `asked` is the config before it was
+        fitted to this hardware, which is the one to resume from on any other.
+        """
         shutil.rmtree(self.scratch, ignore_errors=True)
         for folder in (self.logs, self.scratch, self.checkpoints.folder):
             folder.mkdir(exist_ok=True)
         if not self.version:
-            copy_model_files(model, self.checkpoints.model, "bfloat16")
+            copy_tokenizer(model, self.checkpoints.model)
         self.checkpoints.tidy()
         check_room(self.path, needed)
         database.write_settings(self.path, values(self._config))
-        (self.scratch / "config.toml").write_text(render(self._config), encoding="utf-8")
+        heading = f"# This run last started with precision = {json.dumps(self._config.dtype)}.\n\n"
+        (self.scratch / "config.toml").write_text(heading + render(asked), encoding="utf-8")
         (self.scratch / "config.toml").replace(self.path / "config.toml")
 
     def roll_back(self, kinds: Iterable[str]) -> Buffers | None:

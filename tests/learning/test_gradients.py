@@ -2,27 +2,23 @@
 
 import math
 import shutil
+from itertools import product
 
 import pytest
 import torch
 import torch.distributed as dist
+from msgspec.structs import replace
 
 from engine.config import Config, Learner
 from engine.errors import AzrError
 from engine.learning import loss
 from engine.learning.checkpoint import Checkpoints, read_weights
-from engine.learning.trainer import Trainer
+from engine.learning.trainer import MASTER
 from engine.messages import Batch, LearnerSetup, Sample, Update
 from engine.model import load_model
-from tests.naive import CPU, TEMPERATURE, gradient_error, make_samples
+from engine.shape import Shape
+from tests.naive import gradient_error, make_samples, make_trainer
 from tests.tiny import ARCHITECTURES, make_model, plain_model
-
-
-@pytest.fixture(scope="module")
-def one_rank():
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    yield
-    dist.destroy_process_group()
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -38,39 +34,67 @@ def test_the_kl_tether_and_decoupled_ppo_match_their_naive_losses(one_rank, tiny
     assert gradient_error(tiny, Learner(micro_batch_tokens=64, **experiment)) < 1e-4
 
 
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("options", [{"recompute": False}, {"kl_weight": 0.5}], ids=str)
+def test_lora_gradients_match_plain_pefts(one_rank, tiny_models, architecture, options):
+    settings = Learner(lora_rank=4, micro_batch_tokens=64, **options)
+    assert gradient_error(tiny_models(architecture), settings) < 1e-4
+
+
+def test_frozen_weights_get_no_gradient_wider_copy_or_optimizer_state(one_rank, tiny):
+    trainer = make_trainer(tiny, Learner(lora_rank=4, kl_weight=0.5), "bfloat16")
+    trainer.accumulate(Batch("only", make_samples(plain_model(tiny)), last=True), Update())
+    frozen = [weight for name, weight in trainer.model.named_parameters() if ".lora_" not in name]
+    assert {(weight.dtype, weight.grad) for weight in frozen} == {(torch.bfloat16, None)}
+    assert all(".lora_" in key for key in trainer.state())
+    masters = sum(tensor.numel() for key, tensor in trainer.state().items() if key.endswith(MASTER))
+    assert masters == Shape.read(tiny).adapter_parameters(4)
+
+
+def test_a_snapshot_stays_as_it_was_while_training_goes_on(one_rank, tiny):
+    trainer = make_trainer(tiny, Learner(learning_rate=0.1))
+    snapshot = trainer.snapshot()
+    trainer.accumulate(Batch("only", make_samples(plain_model(tiny)), last=True), Update())
+    trainer.step()
+    assert all(snapshot[name].equal(weight) for name, weight in plain_model(tiny).named_parameters())
+
+
 @pytest.mark.soak
-def test_compiled_layers_give_the_same_gradients(one_rank, tiny):
-    assert gradient_error(tiny, Learner(micro_batch_tokens=64, compile=True)) < 1e-4
+@pytest.mark.parametrize("lora_rank", [0, 4])
+def test_compiled_layers_give_the_same_gradients(one_rank, tiny, lora_rank):
+    assert gradient_error(tiny, Learner(micro_batch_tokens=64, compile=True, lora_rank=lora_rank)) < 1e-4
 
 
-def test_bf16_compute_keeps_fp32_gradients_close(one_rank, tiny):
-    assert gradient_error(tiny, Learner(clip=0.99, ratio_cap=1e3), torch.bfloat16) < 0.15
+@pytest.mark.parametrize("lora_rank", [0, 4])
+def test_bf16_compute_keeps_fp32_gradients_close(one_rank, tiny, lora_rank):
+    assert gradient_error(tiny, Learner(clip=0.99, ratio_cap=1e3, lora_rank=lora_rank), "bfloat16") < 0.15
 
 
-def compare_on_rank(rank, folder, rendezvous):
+def compare_on_rank(rank, folder, scratch):
     from engine.learning import trainer
 
-    dist.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=rank, world_size=2)
-    for roomy in (True, False):
+    dist.init_process_group("gloo", init_method=f"file://{scratch}/rendezvous", rank=rank, world_size=2)
+    for lora_rank, roomy in product((0, 4), (True, False)):
         trainer.has_room = lambda *_, roomy=roomy: roomy
+        settings = Learner(micro_batch_tokens=64, lora_rank=lora_rank)
         for sizes in ((4, 6), (1, 1)):  # with batches of one, the second rank never has a sample
-            assert gradient_error(folder, Learner(micro_batch_tokens=64), sizes=sizes) < 1e-4
-    assert gradient_error(folder, Learner(micro_batch_tokens=64, kl_weight=0.5), sizes=(1, 4)) < 1e-4
-    train_and_save(folder, rendezvous.parent)
+            assert gradient_error(folder, settings, sizes=sizes) < 1e-4
+        assert gradient_error(folder, replace(settings, kl_weight=0.5), sizes=(1, 4)) < 1e-4
+    for lora_rank in (0, 4):
+        train_and_save(folder, lora_rank, scratch / f"lora-{lora_rank}")
     dist.destroy_process_group()
 
 
-def train_and_save(folder, checkpoints, version=0):
+def train_and_save(folder, lora_rank, checkpoints, version=0):
     """Takes steps up to the third, with a checkpoint after each while the next one trains."""
-    settings, resume = (
-        Learner(learning_rate=1e-3),
-        str(checkpoints / f"partial-{version}") if version else None,
-    )
-    trainer = Trainer(load_model(str(folder), "auto", 128), settings, TEMPERATURE, CPU, torch.float32)
-    setup, saves = LearnerSetup(Config("none"), "", "", str(checkpoints), version, resume), []
+    trainer = make_trainer(folder, Learner(learning_rate=1e-3, lora_rank=lora_rank))
+    resume = str(checkpoints / f"partial-{version}") if version else None
+    setup = LearnerSetup(Config("none"), str(folder), "", str(checkpoints), [], version, resume)
+    saves = []
     saver = Checkpoints(trainer, setup, saves.append, dist.new_group(backend="gloo"))
     samples = make_samples(plain_model(folder))
     for step in range(version, 3):
+        trainer.score([1, 2, 3])
         trainer.accumulate(Batch("only", samples[step::3], last=True), Update())
         trainer.step()
         saver.save(step + 1, background=step < 2)
@@ -78,17 +102,20 @@ def train_and_save(folder, checkpoints, version=0):
 
 
 def test_two_ranks_give_the_gradients_of_one_and_their_checkpoint_resumes_on_one(one_rank, tiny, tmp_path):
-    torch.multiprocessing.spawn(compare_on_rank, (tiny, tmp_path / "rendezvous"), nprocs=2)
-    first, unbroken = (read_weights(tmp_path / f"partial-{version}", torch.float32) for version in (1, 3))
-    shutil.rmtree(tmp_path / "partial-2")
-    shutil.rmtree(tmp_path / "partial-3")
-    train_and_save(tiny, tmp_path, version=1)
-    for name, resumed in read_weights(tmp_path / "partial-3", torch.float32).items():
-        assert (resumed - unbroken[name]).norm() < 0.01 * (first[name] - unbroken[name]).norm(), name
+    torch.multiprocessing.spawn(compare_on_rank, (tiny, tmp_path), nprocs=2)
+    for lora_rank in (0, 4):
+        folder = tmp_path / f"lora-{lora_rank}"
+        first = read_weights(folder / "partial-1", torch.float32)
+        unbroken = read_weights(folder / "partial-3", torch.float32)
+        shutil.rmtree(folder / "partial-2")
+        shutil.rmtree(folder / "partial-3")
+        train_and_save(tiny, lora_rank, folder, version=1)
+        for name, resumed in read_weights(folder / "partial-3", torch.float32).items():
+            assert (resumed - unbroken[name]).norm() < 0.01 * (first[name] - unbroken[name]).norm(), name
 
 
 def step_on(folder, sample, **settings):
-    trainer = Trainer(load_model(str(folder), "auto", 128), Learner(**settings), 1.0, CPU, torch.float32)
+    trainer = make_trainer(folder, Learner(**settings), temperature=1.0)
     before = [parameter.full_tensor().clone() for parameter in trainer.model.parameters()]
     trainer.accumulate(Batch("only", [sample], last=True), Update())
     norm = trainer.step()

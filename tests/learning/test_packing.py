@@ -39,7 +39,7 @@ def test_ranks_are_balanced_by_cost_and_not_by_tokens():
     def sample(first, length):
         return Sample([first], [0] * length, [0.0] * length, 0.0, 0.0)
 
-    cost = partial(flops, QWEN["1.5B"])
+    cost = partial(flops, QWEN["1.5B"], 0)
     samples = [sample(0, 14000), *(sample(first, 200) for first in range(1, 101))]
     long, short = (sum(map(cost, groups)) for groups in split(samples, 30000, 2, cost))
     assert long / short < 1.02

@@ -11,7 +11,8 @@ tests:
       - {series: 'azr_gpu_utilization_ratio{instance="a",gpu="0"}', values: 0.9x50 stale}
       - {series: 'azr_new_task_ratio{instance="a"}', values: 0.7x50 stale}
       - {series: 'azr_entropy_nats{instance="a"}', values: 0.5x50 stale}
-      - {series: 'azr_logprob_mismatch_nats{instance="a"}', values: 0.01x50 stale}
+      - {series: 'azr_logprob_mismatch_nats{instance="a"}', values: 0.5x50 stale}
+      - {series: 'azr_fresh_mismatch_nats{instance="a",precision="bfloat16"}', values: 0.04x50 stale}
       - {series: 'azr_flags_total{instance="a",category="reasoning"}', values: 2x50 stale}
       - {series: 'azr_flags_total{instance="a",category="language"}', values: 0+1x50 stale}
     promql_expr_test:
@@ -27,7 +28,7 @@ tests:
       - {series: 'azr_last_step_timestamp_seconds{instance="a"}', values: 0x50 stale}
       - {series: 'azr_gpu_utilization_ratio{instance="a",gpu="0"}', values: 0.1x50 stale}
       - {series: 'azr_new_task_ratio{instance="a"}', values: 0.02x50 stale}
-      - {series: 'azr_logprob_mismatch_nats{instance="a"}', values: 0.5x50 stale}
+      - {series: 'azr_fresh_mismatch_nats{instance="a",precision="float32"}', values: 0.004x50 stale}
       - {series: 'azr_flags_total{instance="a",category="reasoning"}', values: 0x30 1x19 stale}
     promql_expr_test:
       - expr: count by (alertname) (ALERTS{alertstate="firing"})

@@ -39,7 +39,7 @@ class Metered(World):
 
     async def load(self, weights):
         await self.pause("sync")
-        await super().load(weights)
+        return await super().load(weights)
 
     async def record(self, outcome):
         self.progress.end_step()

@@ -30,9 +30,7 @@ def test_shapes_have_their_published_sizes():
 )
 def test_the_papers_models_fit_on_80_gb_cards(preset, size, least):
     config = load(preset)
-    fitting = [
-        r for r in range(1, 8) if memory.fits(QWEN[size], config.learner, r, config.selfplay.longest, 80e9)
-    ]
+    fitting = [r for r in range(1, 8) if memory.fits(QWEN[size], config, r, config.selfplay.longest, 80e9)]
     assert fitting[0] == least
 
 

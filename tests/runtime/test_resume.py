@@ -1,18 +1,23 @@
 """Checkpoints, resuming and restarts, with real processes."""
 
+import json
 import os
 import random
 import shlex
 import signal
+import sqlite3
 import subprocess
 import sys
 import time
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 import torch
 
 from engine.learning.checkpoint import read_weights
+from engine.model import torch_dtype
+from engine.runtime.export import export
 from engine.store.checkpoints import Checkpoints
 from engine.store.database import read_steps, select
 from tests.runs import alive, assert_whole, children, family, free_port, read_until, running, sets, wait_for
@@ -82,7 +87,7 @@ def test_sigterm_checkpoints_two_ranks_under_torchrun_and_the_run_resumes_on_one
     served = dict(plain_model(run / "model").named_parameters())
     for name, exported in plain_model(tmp_path / "out").named_parameters():
         assert exported.equal(masters[name])
-        assert exported.bfloat16().float().equal(served[name])
+        assert exported.to(torch_dtype(read_steps(run)[-1]["precision"])).float().equal(served[name])
     assert "overwrites nothing" in azr("export", run, "out").stderr
 
 
@@ -124,6 +129,24 @@ def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_whole(lottery, tmp_
     assert "disk is full" in message or "No space left" in message
     assert "resumed" in (tmp_path / "resumed").read_text()
     assert_whole(tmp_path / "run", latest(tmp_path / "run"))
+
+
+def test_a_run_from_before_precision_and_lora_is_reported_exported_and_resumed(azr, lottery, tmp_path):
+    run = tmp_path / "run"
+    assert azr("train", lottery, "--run-dir", run, *sets("steps=2 precision=bfloat16")).returncode == 0
+    with closing(sqlite3.connect(run / "run.db")) as database, database:
+        database.execute("DELETE FROM settings WHERE key = 'precision' OR key LIKE 'learner.lora%'")
+        database.execute("UPDATE steps SET summary = json_remove(summary, '$.precision', '$.fresh_mismatch')")
+    export(run, tmp_path / "out", step=None, dtype=None, adapter=False)
+    assert (tmp_path / "out/model.safetensors").read_bytes() == (run / "model/model.safetensors").read_bytes()
+    refused = azr("train", lottery, "--run-dir", run, "--set=learner.lora_rank=4")
+    assert "started with learner.lora_rank = 0" in refused.stderr
+
+    result = azr("train", lottery, "--run-dir", run, "--set=precision=float32")
+    assert (result.returncode, result.stderr) == (0, "")
+    assert_whole(run, 4)
+    assert json.loads((run / "model/config.json").read_text())["dtype"] == "float32"
+    assert azr("report", run).returncode == 0
 
 
 def test_a_folder_of_other_things_is_left_alone(azr, lottery, tmp_path):

@@ -1,6 +1,7 @@
 """The scheduling invariants, under any timing."""
 
 import re
+from math import nan
 from random import Random
 from unittest.mock import patch
 
@@ -8,6 +9,7 @@ import pytest
 import trio
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from engine.errors import AzrError
 from engine.messages import Fit
@@ -100,17 +102,35 @@ def test_with_lag_the_learner_never_waits_for_a_faster_sampler():
 def test_a_sampler_that_serves_an_old_version_stops_the_run():
     class Stuck(World):
         async def load(self, weights):
-            pass
+            return 0.0
 
     with pytest.RaisesGroup(pytest.RaisesExc(AzrError, match="version 0 to step 2"), flatten_subgroups=True):
         Stuck(make_config(max_lag=1), Random(0)).run()
 
 
-def test_a_gross_mismatch_stops_the_run_before_its_version_is_served():
+def test_a_mismatch_on_tokens_of_the_learners_own_version_stops_the_run():
     world = World(make_config(max_lag=1), Random(0), fits={"deduction/solve": Fit(0, 0, 0, 2.5, 0)})
-    with pytest.RaisesGroup(pytest.RaisesExc(AzrError, match="by 2.50 a token"), flatten_subgroups=True):
+    with pytest.RaisesGroup(pytest.RaisesExc(AzrError, match="by 2.5 a token"), flatten_subgroups=True):
         world.run()
     assert (world.version, world.outcomes) == (0, [])
+
+
+@pytest.mark.parametrize(("precision", "mismatch"), [("float32", 0.02), ("bfloat16", 0.3), ("float32", nan)])
+def test_a_mismatch_on_the_check_text_stops_the_run_before_a_step_starts_on_that_version(precision, mismatch):
+    world = World(replace(make_config(max_lag=2), precision=precision), Random(0), check_mismatch=mismatch)
+    with pytest.RaisesGroup(pytest.RaisesExc(AzrError, match="On version 1"), flatten_subgroups=True):
+        world.run()
+    assert max(request.step for request, _, _ in world.requests) == 2
+
+
+def test_staleness_alone_stops_nothing():
+    class Stale(World):
+        async def train(self):
+            await trio.sleep(1000)  # Every step but the first is sampled long before it is trained.
+            self.fits = {"deduction/solve": Fit(0, 0, 0, 2.5 if self.trained else 0, 0)}
+
+    world = Stale(make_config(max_lag=2), Random(0), check_mismatch=0.01).run()
+    assert [outcome.fresh_mismatch for outcome in world.outcomes] == [0.01] * 7
 
 
 @settings(max_examples=8)

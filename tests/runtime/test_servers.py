@@ -57,12 +57,14 @@ def test_two_servers_and_two_ranks_train_by_broadcast_through_a_kill_and_a_freez
 async def test_runs_attach_to_a_server_with_a_key_and_leave_it_serving(
     azr, lottery, tiny, sglang_python, tmp_path, monkeypatch
 ):
-    config = load(str(lottery), ["sampler.backend=sglang", f"sampler.python={sglang_python}"])
+    config = load(
+        str(lottery), ["precision=bfloat16", "sampler.backend=sglang", f"sampler.python={sglang_python}"]
+    )
     (tmp_path / "problems.jsonl").write_text('{"id": "a", "code": "f = abs", "input": "1", "output": "1"}')
     async with background() as nursery:
         starter = Samplers(config, tiny, None, tmp_path, tmp_path, None, None)
         url = await starter.start_sglang(Children(nursery, tmp_path), "own", Seat([], 1), KEY)
-        attach = sets(f"sampler.backend=sglang sampler.urls=['{url}']")
+        attach = sets(f"precision=bfloat16 sampler.backend=sglang sampler.urls=['{url}']")
         async with aclosing(Client(url, KEY)) as client:
             while not await Server(client).answers("model_info"):  # noqa: ASYNC110
                 await trio.sleep(0.25)
@@ -76,6 +78,8 @@ async def test_runs_attach_to_a_server_with_a_key_and_leave_it_serving(
             assert "refused the key" in (await trio.to_thread.run_sync(azr, *command)).stderr
             monkeypatch.setenv(API_KEY, KEY)
             assert "pass@1" in (await trio.to_thread.run_sync(azr, *command)).stdout
+            command = ["train", lottery, "--run-dir=wider", *attach, "--set=precision=float32"]
+            assert "no server has another dtype" in (await trio.to_thread.run_sync(azr, *command)).stderr
             # The second run finds the first one's weights and version.
             for sync in ("broadcast", "file"):
                 command = ["train", lottery, "--run-dir", sync, f"--set=sampler.sync={sync}", *attach]

@@ -36,7 +36,6 @@ wrong = 1
 [metrics]
 port = 0
 [learner]
-max_mismatch = 9
 learning_rate = 0.005
 recompute = false
 """
@@ -50,20 +49,22 @@ def rigged(tmp_path_factory):
     return folder / "config.toml"
 
 
-@pytest.fixture(params=["builtin", pytest.param("sglang", marks=[pytest.mark.sglang, pytest.mark.soak])])
-def backend(request):
-    if request.param == "builtin":
-        return []
-    return [
-        "--set",
-        "sampler.backend=sglang",
-        "--set",
-        f"sampler.python={request.getfixturevalue('sglang_python')}",
-    ]
-
-
-def test_the_whole_loop_raises_a_rewarded_behaviour(azr, rigged, backend, tmp_path):
-    result = azr("train", rigged, "--run-dir", "run", *backend)
+@pytest.mark.parametrize(
+    ("backend", "lora_rank"),
+    [
+        ("builtin", 0),
+        pytest.param("builtin", 8, marks=pytest.mark.soak),
+        pytest.param("sglang", 0, marks=[pytest.mark.sglang, pytest.mark.soak]),
+        pytest.param("sglang", 8, marks=pytest.mark.sglang),
+    ],
+)
+def test_the_whole_loop_raises_a_rewarded_behaviour(
+    azr, rigged, sampler_options, backend, lora_rank, tiny, tmp_path
+):
+    options = [f"--set=learner.lora_rank={lora_rank}", *sampler_options(backend)]
+    if lora_rank:  # The head stays frozen, so its weights must be large enough to single a token out.
+        options.append(f"--set=model={tiny}")
+    result = azr("train", rigged, "--run-dir", "run", *options)
     assert (result.returncode, result.stderr) == (0, "")
     steps = [json.loads(line) for line in azr("inspect", "run", "steps", "--json").stdout.splitlines()]
     assert [step["step"] for step in steps] == list(range(24))

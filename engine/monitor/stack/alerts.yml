@@ -30,11 +30,11 @@ groups:
           summary: Few proposals are valid and new, or the policy has almost no entropy left.
 
       - alert: AzrLogprobMismatch
-        expr: max by (instance, job) (azr_logprob_mismatch_nats) > 0.2
-        for: 10m
+        expr: azr_fresh_mismatch_nats{precision="float32"} > 0.001 or azr_fresh_mismatch_nats{precision="bfloat16"} > 0.1
+        for: 5m
         labels: {severity: warning}
         annotations:
-          summary: The learner's logprobs are drifting from the sampler's.
+          summary: On the same version, a sampler's logprobs are further from the learner's than arithmetic explains.
 
       - alert: AzrFlaggedReasoning
         expr: increase(azr_flags_total{category="reasoning"}[30m]) > 0

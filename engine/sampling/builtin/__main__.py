@@ -4,7 +4,7 @@ from pathlib import Path
 
 from engine.link import Port, run_child
 from engine.messages import SamplerSetup, Weights
-from engine.model import compute_dtype, load_model, pick_device
+from engine.model import load_model, pick_device
 from engine.sampling.builtin.client import Ask
 from engine.sampling.builtin.decoder import Decoder
 from engine.tokenizer import Tokenizer
@@ -13,14 +13,13 @@ from engine.tokenizer import Tokenizer
 def main() -> None:
     port: Port[Ask] = Port(SamplerSetup, Ask)
     setup, device = port.setup, pick_device()
-    model = load_model(setup.model, compute_dtype(device), setup.config.selfplay.longest).to(device)
+    model = load_model(setup.model, setup.config.dtype, setup.config.selfplay.longest).to(device)
     decoder = Decoder(model, Tokenizer(Path(setup.model), chat=False), setup.config.sampler)
     while True:
         while decoder.idle or not port.inbox.empty():
             ticket, message = port.inbox.get()
             if isinstance(message, Weights):
-                decoder.load(message)
-                port.send((ticket, []))
+                port.send((ticket, decoder.load(message)))
             else:
                 decoder.submit(ticket, message)
         for reply in decoder.advance():

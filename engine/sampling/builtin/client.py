@@ -7,9 +7,10 @@ import trio
 from engine.link import Link
 from engine.messages import Completion, Request, Weights
 
-# Each message carries a ticket, and its reply the same one. The reply to `Weights` is empty.
+# Each message carries a ticket, and its reply the same one. The reply to `Weights` is their mismatch.
 Ask = tuple[int, Request | Weights]
-Reply = tuple[int, list[Completion]]
+_Result = list[Completion] | float
+Reply = tuple[int, _Result]
 
 
 class BuiltinSampler:
@@ -18,21 +19,25 @@ class BuiltinSampler:
     def __init__(self, link: Link[Reply]) -> None:
         self._link = link
         self._tickets = count()
-        self._waiting: dict[int, trio.MemorySendChannel[list[Completion]]] = {}
+        self._waiting: dict[int, trio.MemorySendChannel[_Result]] = {}
 
     async def sample(self, request: Request) -> list[Completion]:
-        return await self._ask(request)
+        completions = await self._ask(request)
+        assert isinstance(completions, list)
+        return completions
 
-    async def load(self, weights: Weights) -> None:
-        await self._ask(weights)
+    async def load(self, weights: Weights) -> float:
+        mismatch = await self._ask(weights)
+        assert isinstance(mismatch, float)
+        return mismatch
 
     async def listen(self) -> None:
         while True:
-            ticket, completions = await self._link.receive()
-            self._waiting.pop(ticket).send_nowait(completions)
+            ticket, result = await self._link.receive()
+            self._waiting.pop(ticket).send_nowait(result)
 
-    async def _ask(self, message: Request | Weights) -> list[Completion]:
+    async def _ask(self, message: Request | Weights) -> _Result:
         ticket = next(self._tickets)
-        self._waiting[ticket], reply = trio.open_memory_channel[list[Completion]](1)
+        self._waiting[ticket], reply = trio.open_memory_channel[_Result](1)
         await self._link.send((ticket, message))
         return await reply.receive()

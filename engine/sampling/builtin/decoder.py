@@ -8,12 +8,12 @@ from random import Random
 import torch
 from torch import Tensor
 
+from engine.attention import Causal
 from engine.config import Sampler as Settings
 from engine.errors import AzrError
 from engine.messages import Completion, Request, Weights
 from engine.model import Attend, Model, hidden_states
 from engine.sampling.builtin import cache
-from engine.sampling.builtin.client import Reply
 from engine.sampling.builtin.weights import load_weights, prepack
 from engine.shape import Shape
 from engine.tokenizer import Tokenizer
@@ -62,12 +62,14 @@ class Decoder:
     def submit(self, ticket: int, request: Request) -> None:
         heapq.heappush(self._waiting, (request.step, ticket, request))
 
-    def load(self, weights: Weights) -> None:
-        load_weights(self._model, weights.folder)
+    def load(self, weights: Weights) -> float:
+        """Returns the mismatch on the version's check text."""
+        load_weights(self._model, weights)
         self._version = weights.version
+        return weights.check.mismatch(self._score(weights.check.tokens)) if weights.check else 0.0
 
     @torch.inference_mode()
-    def advance(self) -> list[Reply]:
+    def advance(self) -> list[tuple[int, list[Completion]]]:
         """Runs the model once, on waiting prompts if any fit and else on the running samples."""
         jobs = self._admit()
         rows, logits_RV = self._prefill(jobs) if jobs else self._decode()
@@ -94,6 +96,15 @@ class Decoder:
                 self._jobs.pop()
                 self._prompts.remove(index)
         return replies
+
+    @torch.inference_mode()
+    def _score(self, tokens: list[int]) -> list[float]:
+        """The logprob of each token but the first."""
+        inputs = tokens[:-1]
+        hidden_TE = self._run(inputs, list(range(len(inputs))), Causal([len(inputs)], self._model.device))
+        logprobs_TV = self._model.get_output_embeddings()(hidden_TE).float().log_softmax(-1)
+        logprobs: list[float] = logprobs_TV[range(len(inputs)), tokens[1:]].tolist()
+        return logprobs
 
     def _admit(self) -> list[_Job]:
         """The oldest steps' requests, while they fit at their full length. A lone request always does."""

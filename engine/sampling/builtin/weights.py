@@ -3,17 +3,23 @@
 from functools import partial
 from pathlib import Path
 
+import peft
 import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 
+from engine import lora
 from engine.errors import AzrError
+from engine.messages import Weights
 from engine.model import Model
+from engine.model_files import ADAPTER_WEIGHTS, WEIGHTS
 
 
 def prepack(model: Model) -> None:
     """On a CPU in bf16, lays out linear layers for oneDNN now. It would otherwise do so on every call."""
     if model.device.type != "cpu" or model.dtype != torch.bfloat16:
+        return
+    if not torch.ops.mkldnn._is_mkldnn_bf16_supported():
         return
     for module in model.modules():
         if type(module) is nn.Linear:
@@ -26,13 +32,23 @@ def _packed_linear(packed: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
     return output
 
 
+def load_weights(model: Model, weights: Weights) -> None:
+    """Replaces every parameter, or else every adapter. Adapters stay apart from the base."""
+    folder = Path(weights.folder)
+    if not weights.adapter:
+        _copy(folder / WEIGHTS, dict(model.named_parameters()))
+        prepack(model)
+        return
+    if not lora.adapter_parameters(model):
+        lora.add_adapters(model, peft.LoraConfig.from_pretrained(str(folder)))
+    adapters = lora.adapter_parameters(model)
+    _copy(folder / ADAPTER_WEIGHTS, {lora.name_in_file(name): weight for name, weight in adapters.items()})
+
+
 @torch.no_grad()
-def load_weights(model: Model, folder: str) -> None:
-    """Replaces every parameter, or raises."""
-    parameters = dict(model.named_parameters())
-    with safe_open(Path(folder) / "model.safetensors", "pt") as file:
+def _copy(path: Path, parameters: dict[str, nn.Parameter]) -> None:
+    with safe_open(path, "pt") as file:
         if odd := sorted(parameters.keys() ^ set(file.keys())):
-            raise AzrError(f"The weights in {folder} are not this model's: only one side has {odd[0]}.")
+            raise AzrError(f"The weights in {path} are not this model's: only one side has {odd[0]}.")
         for name, parameter in parameters.items():
             parameter.copy_(file.get_tensor(name))
-    prepack(model)

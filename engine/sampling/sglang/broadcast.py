@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 import msgspec
 import trio
 
+from engine.config import Precision
 from engine.errors import AzrError
 from engine.link import Link
 from engine.messages import Bucket, CourierSetup, Weights
@@ -23,7 +24,7 @@ class _Info(msgspec.Struct):
     tp_size: int
 
 
-async def prepare(client: Client) -> CourierSetup:
+async def prepare(client: Client, dtype: Precision) -> CourierSetup:
     """Clears what an earlier run or courier may have left on the server."""
     with suppress(AzrError):
         await client.post("end_weight_update")
@@ -33,7 +34,7 @@ async def prepare(client: Client) -> CourierSetup:
     # Connecting a datagram socket sends nothing, and shows which of this node's addresses faces the server.
     with trio.socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         await probe.connect((urlsplit(client.url).hostname, 9))
-        return CourierSetup(probe.getsockname()[0], GROUP, 1 + info.tp_size)
+        return CourierSetup(probe.getsockname()[0], GROUP, 1 + info.tp_size, dtype)
 
 
 async def join(client: Client, courier: Link[CourierReply], setup: CourierSetup, backend: str) -> None:
@@ -48,7 +49,7 @@ async def join(client: Client, courier: Link[CourierReply], setup: CourierSetup,
     )
 
 
-async def transfer(client: Client, courier: Link[CourierReply], weights: Weights) -> None:
+async def transfer(client: Client, courier: Link[CourierReply], dtype: Precision, weights: Weights) -> None:
     await client.post("begin_weight_update")
     await courier.send(weights)
     buckets = await courier.receive()
@@ -60,7 +61,7 @@ async def transfer(client: Client, courier: Link[CourierReply], weights: Weights
             load_format="flattened_bucket",
             names=list(bucket),
             shapes=list(bucket.values()),
-            dtypes=["bfloat16"] * len(bucket),
+            dtypes=[dtype] * len(bucket),
             weight_version=str(weights.version),
             flush_cache=bucket is buckets[-1],
         )

@@ -30,6 +30,7 @@ class Member:
     life: Life
     server: Server | None = None
     weights: Weights | None = None  # None until its server has the fleet's current ones
+    mismatch: float = 0.0  # on the check text of the last version that it loaded
     veteran: bool = False  # whether any of its servers has served
     failure: BaseException | None = None
     open_samples: int = 0
@@ -77,14 +78,15 @@ class Fleet:
             self._on_retry()
             await trio.sleep(delay)
 
-    async def load(self, weights: Weights) -> None:
+    async def load(self, weights: Weights) -> float:
+        """Returns the worst server's mismatch."""
         self._weights = weights
         self._announce()
         while True:
             # One that is starting again is not waited for. One that is reading an older version is.
             awaited = [member for member in self.members if member.server or not member.veteran]
             if awaited and all(member.weights is weights for member in awaited):
-                return
+                return max(member.mismatch for member in awaited)
             await self._change()
 
     async def tend(self, member: Member) -> None:
@@ -121,7 +123,7 @@ class Fleet:
         while not member.failure:
             if (weights := self._weights) is not member.weights and weights:
                 with trio.move_on_after(_LOAD_PATIENCE * self._patience) as deadline:
-                    await server.load(weights)
+                    member.mismatch = await server.load(weights)
                 if deadline.cancelled_caught:
                     raise Died(f"SGLang at {server.url} hung while loading version {weights.version}.")
                 if not member.failure and (member.weights or weights is self._weights):

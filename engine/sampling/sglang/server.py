@@ -1,14 +1,17 @@
 """Samples from one SGLang server, and changes its weights under running requests."""
 
+import math
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from typing import Any
 
 import msgspec
 import trio
 
 from engine.concurrency import each
 from engine.errors import AzrError, Died
-from engine.messages import Completion, Request, Weights
+from engine.messages import CheckText, Completion, Request, Weights
+from engine.sampling.sglang.adapters import Adapters, LoadedAdapter
 from engine.sampling.sglang.http import Client, Fault
 
 # The tensors that SGLang stores joined, by the name that it gives to the whole.
@@ -19,6 +22,7 @@ _FUSED = {
     ".gate_proj.": ".gate_up_proj.",
     ".up_proj.": ".gate_up_proj.",
 }
+_CHECK_STEP = -2  # before seeding, so that the check text goes ahead of every request
 
 
 class _Span(msgspec.Struct):
@@ -39,6 +43,7 @@ class _Finish(msgspec.Struct):
 
 class _Meta(msgspec.Struct):
     finish_reason: _Finish
+    input_token_logprobs: list[tuple[float | None, int, Any]] = []
     output_token_logprobs: list[_Token] = []
     weight_versions: list[_Span] = []
 
@@ -53,6 +58,7 @@ class Server:
     def __init__(self, client: Client) -> None:
         self.client, self.url = client, client.url
         self.transfer: Callable[[Weights], Awaitable[object]] = self._read_file
+        self._adapters = Adapters(client)
         self._fingerprints: dict[str, int] = {}
         self._checksums: dict[str, list[str]] = {}
 
@@ -71,12 +77,38 @@ class Server:
         return await self.answers("health")
 
     async def sample(self, request: Request) -> list[Completion]:
-        if request.n > 1:
-            # Cache the prompt first, or samples that arrive together would each compute it.
-            await self._generate(request, max_tokens=0)
-        return await each(lambda _: self._complete(request), range(request.n))
+        with self._adapters.use_current() as adapter:
+            if request.n > 1:
+                # Cache the prompt first, or samples that arrive together would each compute it.
+                await self._generate(request, adapter, max_tokens=0)
+            return await each(lambda _: self._complete(request, adapter), range(request.n))
 
-    async def load(self, weights: Weights) -> None:
+    async def load(self, weights: Weights) -> float:
+        """Returns the mismatch on the version's check text."""
+        if weights.adapter:
+            await self._require_base()
+            await self._adapters.load(weights)
+        else:
+            await self._replace_weights(weights)
+        return await self._mismatch(weights.check) if weights.check else 0.0
+
+    async def _require_base(self) -> None:
+        """Refuses to put adapters over weights that azr has put on the server before."""
+        version = msgspec.json.decode(await self.client.get("model_info"))["weight_version"]
+        if version.isdecimal():
+            raise AzrError(
+                f"SGLang at {self.url} holds weights that azr sent it earlier, and adapters need the base "
+                "model. Start the server again."
+            )
+
+    async def _mismatch(self, check: CheckText) -> float:
+        request = Request(prompt=check.tokens, max_tokens=1, step=_CHECK_STEP)
+        meta = await self._generate(request, self._adapters.current, max_tokens=1, logprob_start_len=0)
+        logprobs = [logprob for logprob, _, _ in meta.input_token_logprobs[1:]]
+        # JSON has no NaN, so a logprob that is not finite comes as null.
+        return check.mismatch([math.inf if logprob is None else logprob for logprob in logprobs])
+
+    async def _replace_weights(self, weights: Weights) -> None:
         try:
             # Retracted requests are prefilled again, and the update flushes the prefix cache.
             await self.client.post("pause_generation", mode="retract")
@@ -120,12 +152,11 @@ class Server:
                 )
         self._fingerprints, self._checksums = weights.fingerprints, checksums
 
-    async def _complete(self, request: Request) -> Completion:
-        meta = await self._generate(request, request.max_tokens)
-        tokens, versions = [token.id for token in meta.output_token_logprobs], list[int]()
-        for span in meta.weight_versions:
-            if span.version.isdecimal():
-                versions += [int(span.version)] * (span.end - span.start)
+    async def _complete(self, request: Request, adapter: LoadedAdapter | None) -> Completion:
+        meta = await self._generate(request, adapter, request.max_tokens)
+        tokens = [token.id for token in meta.output_token_logprobs]
+        # The server's own versions take no notice of adapters.
+        versions = [adapter.version] * len(tokens) if adapter else _versions(meta.weight_versions)
         if not tokens or len(versions) != len(tokens):
             raise Died(
                 f"SGLang at {self.url} sent a sample without this run's version on every token. "
@@ -134,7 +165,9 @@ class Server:
         logprobs = [token.logprob for token in meta.output_token_logprobs]
         return Completion(tokens, logprobs, versions, truncated=meta.finish_reason.type == "length")
 
-    async def _generate(self, request: Request, max_tokens: int) -> _Meta:
+    async def _generate(
+        self, request: Request, adapter: LoadedAdapter | None, max_tokens: int, **options: object
+    ) -> _Meta:
         # Every setting is given, because the server would fill in a missing one from the model's own.
         sampling = {
             "max_new_tokens": max_tokens,
@@ -145,13 +178,20 @@ class Server:
             "repetition_penalty": 1.0,
             "stop": request.stop,
         }
-        reply = await self.client.post(
-            "generate",
-            input_ids=request.prompt,
-            sampling_params=sampling,
-            return_logprob=max_tokens > 0,
-            priority=-request.step,
-        )
+        try:
+            reply = await self.client.post(
+                "generate",
+                input_ids=request.prompt,
+                sampling_params=sampling,
+                return_logprob=max_tokens > 0,
+                priority=-request.step,
+                lora_path=adapter.name if adapter else None,
+                **options,
+            )
+        except AzrError as error:
+            if "adapter that has never been loaded" in str(error):
+                raise Died(f"SGLang at {self.url} has lost its adapters. It may have restarted.") from None
+            raise
         try:
             meta = msgspec.json.decode(reply, type=_Generated).meta_info
         except msgspec.DecodeError as error:
@@ -159,3 +199,12 @@ class Server:
         if meta.finish_reason.type == "abort":  # it comes as a success, with part of a sample
             raise Fault(f"SGLang at {self.url} aborted a request: {meta.finish_reason.message}")
         return meta
+
+
+def _versions(spans: list[_Span]) -> list[int]:
+    """The version of each token that has one of azr's."""
+    versions = []
+    for span in spans:
+        if span.version.isdecimal():
+            versions += [int(span.version)] * (span.end - span.start)
+    return versions

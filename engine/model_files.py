@@ -1,0 +1,68 @@
+"""The files of a Hugging Face model folder, and of a PEFT adapter folder."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from safetensors import safe_open
+
+from engine.config import Precision
+from engine.errors import AzrError
+
+WEIGHTS = "model.safetensors"
+CONFIG = "config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
+# All that a version of the policy may consist of.
+POLICY_FILES = (CONFIG, ADAPTER_CONFIG, WEIGHTS, ADAPTER_WEIGHTS)
+_TOKENIZER_FILES = ("*token*", "generation_config.json", "*.jinja", "vocab.json", "merges.txt")
+
+
+class Adapter(msgspec.Struct):
+    """What an adapter folder says of itself. `base` is a model's id or folder."""
+
+    base: str = msgspec.field(name="base_model_name_or_path")
+    rank: int = msgspec.field(name="r")
+
+
+def read_adapter(folder: Path) -> Adapter | None:
+    """None: the folder holds no adapter."""
+    file = folder / ADAPTER_CONFIG
+    if not file.is_file():
+        return None
+    try:
+        return msgspec.json.decode(file.read_bytes(), type=Adapter)
+    except msgspec.DecodeError as error:
+        raise AzrError(f"{file} does not describe a LoRA adapter: {error}") from None
+
+
+def holds_float32(folder: Path) -> bool:
+    """Whether the folder's matrices are stored in float32, so that bfloat16 would round them."""
+    for path in folder.glob("*.safetensors"):
+        with safe_open(path, "numpy") as file:
+            tensors = [file.get_slice(name) for name in file.offset_keys()]
+            if any(tensor.get_dtype() == "F32" and len(tensor.get_shape()) == 2 for tensor in tensors):
+                return True
+    return False
+
+
+def model_config(source: Path, dtype: Precision) -> dict[str, Any]:
+    """The config.json of `source`, for a copy of it whose weights are in `dtype`."""
+    settings = json.loads((source / CONFIG).read_bytes())
+    settings.pop("torch_dtype", None)
+    return {**settings, "dtype": dtype}
+
+
+def write_json(path: Path, settings: dict[str, Any]) -> None:
+    path.write_text(json.dumps(settings, indent=2))
+
+
+def copy_tokenizer(source: Path, target: Path) -> None:
+    """Copies the tokenizer, with its chat template and the settings for generation."""
+    target.mkdir(parents=True, exist_ok=True)
+    for pattern in _TOKENIZER_FILES:
+        for file in source.glob(pattern):
+            if file.is_file():
+                shutil.copyfile(file, target / file.name)
