@@ -1,6 +1,6 @@
 """The clipped objective with its entropy bonus, computed a chunk of logits at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -54,17 +54,24 @@ class ClippedObjective:
         return loss
 
 
-def _chunks(hidden_RE: Tensor, head_VE: Tensor, temperature: float) -> Iterator[tuple[slice, Tensor]]:
-    """Runs of rows, with their logprobs over the whole vocabulary."""
+def _chunks(hidden_RE: Tensor, head_VE: Tensor) -> list[slice]:
+    """The runs of rows whose logits are made together."""
     rows = max(1, _CHUNK_LOGITS[hidden_RE.device.type] // len(head_VE))
-    for start in range(0, len(hidden_RE), rows):
-        chunk = slice(start, start + rows)
-        yield chunk, (hidden_RE[chunk] @ head_VE.T).float().div_(temperature).log_softmax(-1)
+    return [slice(start, start + rows) for start in range(0, len(hidden_RE), rows)]
+
+
+def _distributions(hidden_CE: Tensor, head_VE: Tensor, temperature: float) -> Tensor:
+    """Each row's logprobs over the whole vocabulary."""
+    return (hidden_CE @ head_VE.T).float().div_(temperature).log_softmax(-1)
 
 
 def chunked_logprobs(hidden_RE: Tensor, head_VE: Tensor, targets_R: Tensor, temperature: float) -> Tensor:
-    chunks = _chunks(hidden_RE, head_VE, temperature)
-    return torch.cat([logprobs_CV.gather(1, targets_R[chunk, None])[:, 0] for chunk, logprobs_CV in chunks])
+    """The logprob of each row's target."""
+    parts = [
+        _distributions(hidden_RE[chunk], head_VE, temperature).gather(1, targets_R[chunk, None])
+        for chunk in _chunks(hidden_RE, head_VE)
+    ]
+    return torch.cat(parts)[:, 0]
 
 
 def chunked_loss(
@@ -72,6 +79,28 @@ def chunked_loss(
 ) -> Tensor:
     loss: Tensor = _ChunkedLoss.apply(hidden_RE, head_VE, targets_R, temperature, objective)  # type: ignore[no-untyped-call]
     return loss
+
+
+def _differentiate(
+    logprobs_CV: Tensor, targets_C: Tensor, temperature: float, objective: Objective, chunk: slice
+) -> tuple[Tensor, Tensor]:
+    """A chunk's part of the loss, and its gradient by the logits, which overwrites `logprobs_CV`."""
+    targets_C1 = targets_C[:, None]
+    probs_CV = logprobs_CV.exp()
+    logprobs_C = logprobs_CV.gather(1, targets_C1)[:, 0].requires_grad_()
+    entropy_C = torch.linalg.vecdot(probs_CV, logprobs_CV).neg_().requires_grad_()
+    with torch.enable_grad():
+        loss = objective(logprobs_C, entropy_C, chunk)
+    d_logprobs_C, d_entropy_C = torch.autograd.grad(loss, (logprobs_C, entropy_C))
+    d_logprobs_C1 = d_logprobs_C[:, None] / temperature
+    d_entropy_C1 = d_entropy_C[:, None] / temperature
+
+    # By the logits, d(logprob) = onehot - p, and d(entropy) = -p * (log p + entropy).
+    d_logits_CV = logprobs_CV.mul_(-d_entropy_C1)
+    d_logits_CV.sub_(d_entropy_C1 * entropy_C[:, None] + d_logprobs_C1)
+    d_logits_CV.mul_(probs_CV)
+    d_logits_CV.scatter_add_(1, targets_C1, d_logprobs_C1)
+    return loss, d_logits_CV
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -89,26 +118,15 @@ class _ChunkedLoss(torch.autograd.Function):
         loss = torch.zeros((), device=hidden_RE.device)
         d_hidden_RE = torch.empty_like(hidden_RE)
         d_head_VE = torch.zeros_like(head_VE, dtype=torch.float32) if head_VE.requires_grad else None
-        for chunk, logprobs_CV in _chunks(hidden_RE, head_VE, temperature):
-            targets_C1 = targets_R[chunk, None]
-            probs_CV = logprobs_CV.exp()
-            logprobs_C = logprobs_CV.gather(1, targets_C1)[:, 0].requires_grad_()
-            entropy_C = torch.linalg.vecdot(probs_CV, logprobs_CV).neg_().requires_grad_()
-            with torch.enable_grad():
-                part = objective(logprobs_C, entropy_C, chunk)
-            d_logprobs_C, d_entropy_C = (
-                gradient[:, None] / temperature
-                for gradient in torch.autograd.grad(part, (logprobs_C, entropy_C))
-            )
+        for chunk in _chunks(hidden_RE, head_VE):
+            logprobs_CV = _distributions(hidden_RE[chunk], head_VE, temperature)
+            part, d_logits_CV = _differentiate(logprobs_CV, targets_R[chunk], temperature, objective, chunk)
+            d_logits_CV = d_logits_CV.to(head_VE.dtype)
             loss += part
-            # By the logits, d(logprob) = onehot - p, and d(entropy) = -p * (log p + entropy).
-            d_logits_CV = logprobs_CV.mul_(-d_entropy_C).sub_(d_entropy_C * entropy_C[:, None] + d_logprobs_C)
-            d_logits_CV = (
-                d_logits_CV.mul_(probs_CV).scatter_add_(1, targets_C1, d_logprobs_C).to(head_VE.dtype)
-            )
             d_hidden_RE[chunk] = d_logits_CV @ head_VE
             if d_head_VE is not None:
                 d_head_VE += d_logits_CV.T @ hidden_RE[chunk]
+            del logprobs_CV, d_logits_CV  # before the next chunk is made
         ctx.save_for_backward(d_hidden_RE, None if d_head_VE is None else d_head_VE.to(head_VE.dtype))
         return loss
 

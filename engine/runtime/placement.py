@@ -6,8 +6,15 @@ from dataclasses import dataclass
 from engine.config import Config
 from engine.errors import AzrError
 
-# Keeps freed tensors' memory, which glibc would hand back and then fault in again page by page.
-_MALLOC = "glibc.malloc.mmap_threshold=33554432:glibc.malloc.trim_threshold=1073741824:glibc.malloc.hugetlb=1"
+_MALLOC_TUNABLES = {
+    # Keep freed tensors' memory, which glibc would hand back and then fault in again page by page.
+    "mmap_threshold": 32 << 20,
+    "trim_threshold": 1 << 30,
+    "hugetlb": 1,
+    # Cache no small blocks: one that lies between two freed tensors stops their space from being joined.
+    "tcache_count": 0,
+    "mxfast": 0,
+}
 SAMPLER_SHARE = 0.3  # of the memory of a GPU that also holds a learner rank
 _LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
@@ -27,7 +34,9 @@ class Seat:
             "OMP_NUM_THREADS": str(self.threads),
             "MKL_NUM_THREADS": str(self.threads),
             "TOKENIZERS_PARALLELISM": "false",
-            "GLIBC_TUNABLES": _MALLOC,
+            "GLIBC_TUNABLES": ":".join(
+                f"glibc.malloc.{name}={value}" for name, value in _MALLOC_TUNABLES.items()
+            ),
             # oneDNN keeps a kernel for each shape, and packed shapes rarely come twice.
             "LRU_CACHE_CAPACITY": "128",
             "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128",
