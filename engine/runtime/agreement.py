@@ -19,7 +19,7 @@ def f(words):
 assert f(['a', 'b', 'a']) == {'a': 2, 'b': 1}
 """
 _MOST_CHECK_TOKENS = 64
-# Well above what arithmetic leaves, in nats. docs/algorithm.md has the measurements.
+# Well above what arithmetic leaves, in nats. docs/precision.md has the measurements.
 _LIMITS: dict[Precision, float] = {"float32": 0.005, "bfloat16": 0.2}
 
 
