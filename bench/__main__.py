@@ -9,7 +9,7 @@ from typing import Annotated, Literal, get_args
 import cyclopts
 import msgspec
 
-from engine.runtime.placement import Seat
+from engine.node.placement import Seat
 
 Name = Literal[
     "trl",

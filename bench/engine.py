@@ -10,8 +10,8 @@ from prometheus_client import generate_latest
 
 from bench.replayed_run import ReplayedRun, replayed
 from bench.timing import Result
-from engine.monitor.summary import summarize
 from engine.runtime import recorder
+from engine.store.summary import summarize
 
 _SCRAPE_SECONDS = 10
 

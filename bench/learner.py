@@ -16,9 +16,9 @@ from bench.timing import CPU_PRECISION, SMALL_MODEL, Result, growth_gb, take_tur
 from engine.config import Config, Learner, SelfPlay
 from engine.learning.trainer import Trainer
 from engine.messages import Batch, Sample, Update
-from engine.model import load_model, torch_dtype
+from engine.model.folder import fetch
+from engine.model.loading import load_model, torch_dtype
 from engine.planning.costs import Workload
-from engine.runtime.model_folder import fetch
 
 _SHRINK = 16
 

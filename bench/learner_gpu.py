@@ -13,11 +13,11 @@ from torch._C._distributed_c10d import HashStore
 from bench.learner import padded, paper_batches, stepper
 from bench.timing import Result, Side, take_turns, versus
 from engine.config import Config
-from engine.gpus import visible_gpus
 from engine.learning.trainer import Trainer
 from engine.messages import Update
-from engine.model import pick_device
-from engine.shape import QWEN, Shape
+from engine.model.loading import pick_device
+from engine.model.shape import QWEN, Shape
+from engine.node.gpus import visible_gpus
 
 
 def run() -> Iterator[Result]:

@@ -17,8 +17,8 @@ from engine.config import Config, Learner
 from engine.learning.checkpoint import Checkpoints
 from engine.learning.trainer import Trainer
 from engine.messages import LearnerSetup, Update
-from engine.model import load_model
-from engine.runtime.model_folder import fetch
+from engine.model.folder import fetch
+from engine.model.loading import load_model
 
 _RANK = 16
 

@@ -16,10 +16,10 @@ import trio
 
 from bench.timing import SMALL_MODEL, status_gb
 from engine import config_file
-from engine.concurrency import background
 from engine.messages import Batch, Fit, Published, Saved, Update, Weights
-from engine.runtime.model_folder import fetch
+from engine.model.folder import fetch
 from engine.runtime.train import Run
+from engine.support.concurrency import background
 
 _TICK_SECONDS = 0.005
 

@@ -10,10 +10,10 @@ from transformers import AutoModelForCausalLM
 from bench.timing import CPU_PRECISION, SMALL_MODEL, Result, compare, use_one_core
 from engine.config import Sampler
 from engine.messages import Request
-from engine.model import load_model, torch_dtype
-from engine.runtime.model_folder import fetch
+from engine.model.folder import fetch
+from engine.model.loading import load_model, torch_dtype
+from engine.model.tokenizer import Tokenizer
 from engine.sampling.builtin.decoder import Decoder
-from engine.tokenizer import Tokenizer
 
 # name: (prompt lengths, samples of each, tokens in a sample)
 SHAPES = {

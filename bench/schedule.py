@@ -9,8 +9,8 @@ from bench.synchronous import Synchronous
 from bench.timing import Result
 from engine import config_file
 from engine.planning.plan import make_plan
-from engine.runtime.schedule import Schedule
 from engine.runtime.train import Run
+from engine.schedule import Schedule
 from engine.store.database import read_steps
 from sandbox import usable_cores
 

@@ -7,11 +7,11 @@ from msgspec.structs import replace
 from bench.synchronous import Synchronous
 from bench.timing import Result
 from engine import config_file
-from engine.gpus import CARDS
+from engine.model.shape import QWEN
+from engine.node.gpus import CARDS
 from engine.planning.costs import LEARNER_MFU, Hardware, Workload, server_costs
 from engine.planning.simulation import Simulation
 from engine.planning.split import rank_splits, with_split
-from engine.shape import QWEN
 
 # The official code's share of a GPU for its sampler, which must leave room for the learner, and its width.
 _SAMPLER_MEMORY, _OFFICIAL_WIDTH = 0.4, 2

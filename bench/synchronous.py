@@ -5,12 +5,12 @@ from random import Random
 
 import trio
 
-from engine.concurrency import each
-from engine.runtime.schedule import Schedule
+from engine.schedule import Schedule
 from engine.selfplay.batches import Round
 from engine.selfplay.buffer import Pools, rng_for
 from engine.selfplay.episode import Episode, Proposal
 from engine.selfplay.task import Kind
+from engine.support.concurrency import each
 
 
 class Synchronous(Schedule):

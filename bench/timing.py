@@ -10,8 +10,8 @@ from pathlib import Path
 
 import msgspec
 
-from engine.gpus import visible_gpus
-from engine.precision import fastest_precision
+from engine.node.gpus import visible_gpus
+from engine.node.precision import fastest_precision
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CPU_PRECISION = fastest_precision([])

@@ -21,12 +21,12 @@ from engine.errors import require
 from engine.learning.publishing import PolicyWriter
 from engine.learning.trainer import Trainer
 from engine.messages import Batch, Request, Sample, Update
-from engine.model import load_model
-from engine.runtime.agreement import check_tokens
-from engine.runtime.model_folder import fetch
+from engine.model.folder import fetch
+from engine.model.loading import load_model
+from engine.model.tokenizer import Tokenizer
+from engine.sampling.agreement import check_tokens
 from engine.sampling.builtin.decoder import Decoder
 from engine.selfplay.rewards import advantages
-from engine.tokenizer import Tokenizer
 
 _CPU = torch.device("cpu")
 _WORDS = "the of and to in is that for it with as on this by from at or an be are".split()  # noqa: SIM905

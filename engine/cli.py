@@ -60,7 +60,7 @@ def doctor(config: str, /, *, run_dir: Path | None = None, overrides: Overrides 
         overrides: KEY=VALUE. May be repeated.
     """
     from engine import config_file
-    from engine.runtime.doctor import examine
+    from engine.commands.doctor import examine
 
     path = run_dir or _default_run(config)
     examine(
@@ -113,7 +113,7 @@ def check(file: Path, /, *, overrides: Overrides = ()) -> None:
     import trio
 
     from engine import config_file
-    from engine.runtime.check import check
+    from engine.commands.check import check
     from engine.selfplay.kinds import KINDS
     from engine.selfplay.plugins import load_kinds
     from engine.selfplay.task_file import read_tasks
@@ -152,8 +152,8 @@ def evaluate(
     """
     import trio
 
+    from engine.commands.evaluate import Evaluation
     from engine.monitor.lines import score_line
-    from engine.runtime.evaluate import Evaluation
 
     if answers and samples and not baseline:
         raise AzrError("--samples asks a model for more answers. In --answers, each line is one sample.")
@@ -240,7 +240,7 @@ def export(
         dtype: By default the run's precision, or float32 for merged adapters, which bfloat16 would blunt.
         adapter: Write a LoRA run's adapters in PEFT's format, and do not merge them into their base.
     """
-    from engine.runtime.export import export
+    from engine.commands.export import export
 
     print(f"{folder} holds the model after {export(run, folder, step, dtype, adapter)} steps.")
 

@@ -14,10 +14,10 @@ from msgspec.structs import FieldInfo, fields
 
 from engine.config import Config, Sampler
 from engine.errors import AzrError
-from engine.files import read_text
+from engine.support.files import read_text
 
 PRESETS = {path.stem: path for path in sorted((Path(__file__).parent / "presets").glob("*.toml"))}
-PATTERNS = Path(__file__).parent / "monitor/patterns.toml"
+PATTERNS = Path(__file__).parent / "selfplay/patterns.toml"
 
 
 def load(source: str, overrides: Sequence[str] = ()) -> Config:

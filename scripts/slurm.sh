@@ -9,7 +9,7 @@
 set -euo pipefail
 source .venv-gpu/bin/activate
 mapfile -t nodes < <(scontrol show hostnames)
-model=$(python -c 'from engine.runtime.model_folder import fetch; print(fetch("Qwen/Qwen2.5-Coder-14B"))')
+model=$(python -c 'from engine.model.folder import fetch; print(fetch("Qwen/Qwen2.5-Coder-14B"))')
 
 # These servers listen on the cluster's network, so they get a key, which stays off every command line.
 export AZR_SGLANG_API_KEY=$(python -c 'import secrets; print(secrets.token_hex())')

@@ -8,7 +8,7 @@ from torch.distributed.tensor import distribute_tensor
 from engine.config import Config, SelfPlay
 from engine.learning.trainer import MASTER, Trainer
 from engine.messages import Batch, Sample, Update
-from engine.model import load_model
+from engine.model.loading import load_model
 from tests.tiny import adapted, perturbed, plain_distributions, plain_logprobs, plain_model, trained
 
 CPU = torch.device("cpu")

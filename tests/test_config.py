@@ -5,7 +5,7 @@ import pytest
 from engine.config import Config, Sampler
 from engine.config_file import PRESETS, load, render, render_preset
 from engine.errors import AzrError
-from engine.runtime.placement import place
+from engine.node.placement import place
 
 
 @pytest.mark.parametrize("preset", PRESETS)

@@ -6,19 +6,19 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from engine.attention import Causal
 from engine.config import Config, Learner, Sampler
-from engine.gpus import visible_gpus
 from engine.learning.trainer import Trainer
 from engine.messages import Batch, Request, Sample, Update
-from engine.model import load_model
+from engine.model.attention import Causal
+from engine.model.loading import load_model
+from engine.model.memory import rank_bytes
+from engine.model.shape import Shape
+from engine.model.tokenizer import Tokenizer
 from engine.monitor.metrics import Metrics
-from engine.monitor.progress import Progress
-from engine.planning.memory import rank_bytes
+from engine.node.gpus import visible_gpus
 from engine.sampling.builtin.decoder import Decoder
-from engine.shape import Shape
 from engine.store.database import read_steps
-from engine.tokenizer import Tokenizer
+from engine.support.activity import Progress
 from tests.naive import gradient_error
 from tests.runs import assert_whole, sets
 from tests.tiny import gap, make_model, plain_model

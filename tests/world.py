@@ -8,13 +8,13 @@ from trio.testing import MockClock
 
 from engine.config import Config, Rewards, SelfPlay
 from engine.messages import Completion, Published, Update, Weights
-from engine.monitor.progress import Progress
-from engine.runtime.schedule import Schedule
+from engine.schedule import Schedule
 from engine.selfplay.buffer import Buffers
 from engine.selfplay.episode import Game
 from engine.selfplay.judge import Reason, Rejected
 from engine.selfplay.plugins import load_kinds
 from engine.selfplay.seeding import seed_buffers
+from engine.support.activity import Progress
 
 
 @dataclass

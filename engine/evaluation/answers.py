@@ -10,16 +10,16 @@ from pathlib import Path
 import msgspec
 import trio
 
-from engine.concurrency import each
 from engine.config import Config
 from engine.errors import AzrError
 from engine.evaluation.suite import Problem
 from engine.evaluation.suites import Loaded
-from engine.files import read_json_lines
 from engine.messages import Completion, Request
+from engine.model.tokenizer import Tokenizer
 from engine.selfplay.buffer import rng_for
 from engine.selfplay.prompts import Form, whole_line
-from engine.tokenizer import Tokenizer
+from engine.support.concurrency import each
+from engine.support.files import read_json_lines
 
 # By problem id. None stands for a response in which there was no answer.
 Answers = dict[str, list[str | None]]

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from engine.concurrency import each
 from engine.errors import AzrError
 from engine.evaluation.extraction import boxed, math_answer
 from engine.evaluation.suite import Attempt, NeedsModule, Problem, Suite, run_harness
+from engine.support.concurrency import each
 from sandbox import Sandbox
 
 _SECONDS = 3  # for each comparison

@@ -8,8 +8,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from engine.concurrency import each
 from engine.errors import AzrError
+from engine.support.concurrency import each
 from sandbox import Result, Sandbox
 
 

@@ -15,7 +15,7 @@ from engine.evaluation.execution import CRUXEVAL_I, CRUXEVAL_O, LIVECODEBENCH_EX
 from engine.evaluation.livecodebench import LIVECODEBENCH
 from engine.evaluation.maths import MATH_SUITES
 from engine.evaluation.suite import Problem, Suite
-from engine.files import read_json_lines
+from engine.support.files import read_json_lines
 
 _CODE = (CRUXEVAL_I, CRUXEVAL_O, LIVECODEBENCH_EXECUTION, HUMANEVAL, MBPP, LIVECODEBENCH)
 SUITES = {suite.name: suite for suite in (*_CODE, *MATH_SUITES)}

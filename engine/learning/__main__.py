@@ -15,9 +15,9 @@ from engine.errors import AzrError
 from engine.learning.checkpoint import Checkpoints
 from engine.learning.publishing import Publisher
 from engine.learning.trainer import Trainer
-from engine.link import Port, run_child
 from engine.messages import LearnerSetup, Order, Report, Stop, Stopped, Trained, Update
-from engine.model import load_model, pick_device
+from engine.model.loading import load_model, pick_device
+from engine.node.link import Port, run_child
 
 _PR_SET_PDEATHSIG = 1
 _PATIENCE = timedelta(days=30)  # The engine's stall watch is the deadline of every wait here.

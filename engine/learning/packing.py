@@ -7,9 +7,9 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from engine.attention import Causal
 from engine.messages import Sample
-from engine.shape import Shape
+from engine.model.attention import Causal
+from engine.model.shape import Shape
 
 # Samples with the same prompt.
 Group = list[Sample]

@@ -11,9 +11,10 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from engine import lora, model_files
 from engine.learning.trainer import Trainer
 from engine.messages import CheckText, LearnerSetup, Published, Update, Weights
+from engine.model import files as model_files
+from engine.model import lora
 
 
 @dataclass

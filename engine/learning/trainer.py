@@ -15,14 +15,14 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
-from engine import lora
 from engine.config import Config
 from engine.learning.loss import ClippedObjective, Objective, chunked_logprobs, chunked_loss
 from engine.learning.packing import Pack, flops, pack, size, split
 from engine.messages import Batch, CheckText, Fit, Sample, Update
-from engine.model import Model, blocks, hidden_states, torch_dtype
-from engine.planning.memory import has_room
-from engine.shape import Shape
+from engine.model import lora
+from engine.model.loading import Model, blocks, hidden_states, torch_dtype
+from engine.model.memory import has_room
+from engine.model.shape import Shape
 
 MASTER = "/master"  # ends a weight's key in a checkpoint
 

@@ -12,9 +12,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from engine.config import Config
-from engine.gpus import Gpu
-from engine.monitor.progress import PARTS, Progress, bottleneck
+from engine.node.gpus import Gpu
 from engine.selfplay.judge import Reason
+from engine.support.activity import PARTS, Progress, bottleneck
 
 _KIND, _BATCH = ("kind",), ("kind", "role")
 # Gauges of the last step: name, the summary's field, labels, help.

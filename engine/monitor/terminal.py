@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from engine.monitor.lines import printable, step_line
-from engine.monitor.progress import Progress, bottleneck
+from engine.support.activity import Progress, bottleneck
 
 
 class Terminal:

@@ -7,9 +7,9 @@ from random import Random
 from msgspec import Struct
 
 from engine.config import Config
-from engine.gpus import Card
-from engine.planning.memory import USABLE, model_bytes, snapshot_bytes
-from engine.shape import Shape
+from engine.model.memory import USABLE, model_bytes, snapshot_bytes
+from engine.model.shape import Shape
+from engine.node.gpus import Card
 
 # Assumptions, none of them measured here: the shares of a datasheet's figures that real kernels reach,
 _BANDWIDTH_SHARE, _FLOPS_SHARE, LEARNER_MFU = 0.8, 0.6, 0.4

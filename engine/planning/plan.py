@@ -9,16 +9,16 @@ from msgspec.structs import replace
 from engine.config import Config
 from engine.config_file import suggest
 from engine.errors import AzrError
-from engine.files import read_json_lines
-from engine.gpus import CARDS, visible_gpus
-from engine.planning import memory
+from engine.model import memory
+from engine.model.folder import fetch_shape
+from engine.model.shape import QWEN
+from engine.node.gpus import CARDS, visible_gpus
 from engine.planning.costs import CORE, LEARNER_MFU, Hardware, Workload, server_costs
 from engine.planning.past import learn_from
 from engine.planning.simulation import Prediction, Simulation
 from engine.planning.split import rank_splits, with_split
-from engine.runtime.model_folder import fetch_shape
-from engine.shape import QWEN
 from engine.store import database
+from engine.support.files import read_json_lines
 
 _WORTHWHILE = 1.1  # Advice must buy this much.
 

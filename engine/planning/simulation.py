@@ -13,20 +13,20 @@ from msgspec import Struct
 from msgspec.structs import replace
 from trio.testing import MockClock
 
-from engine.concurrency import background
 from engine.config import Config, Rewards
 from engine.messages import Batch, Published, Request, Update, Weights
-from engine.monitor.progress import Progress
 from engine.planning.costs import Hardware, ServerCosts, Workload, copy_seconds, server_costs
 from engine.planning.server import ModelServer, Tally
-from engine.runtime.schedule import Schedule
 from engine.sampling.sglang.fleet import Fleet, Member
+from engine.schedule import Schedule
 from engine.selfplay.batches import Outcome
 from engine.selfplay.buffer import Buffers
 from engine.selfplay.episode import Episode, Game
 from engine.selfplay.judge import Reason, Rejected
 from engine.selfplay.prompts import Form
 from engine.selfplay.task import IDENTITY, Kind, Task
+from engine.support.activity import Progress
+from engine.support.concurrency import background
 
 _SANDBOX_SECONDS = 0.02
 _BATCH_STRIDE = 1 << 24  # A prompt is a range of ids, which tell the batch that it belongs to.

@@ -6,11 +6,11 @@ from msgspec.structs import replace
 
 from engine.config import Config
 from engine.errors import AzrError
-from engine.gpus import CARDS, Gpu
-from engine.planning import memory
+from engine.model import memory
+from engine.model.shape import Shape
+from engine.node.gpus import CARDS, Gpu
 from engine.planning.costs import LEARNER_MFU, Hardware, Workload, server_costs
 from engine.planning.simulation import Prediction, Simulation
-from engine.shape import Shape
 
 _WIDTHS = (1, 2, 4)
 _PER_WIDTH = 3  # splits tried for each width, at the most

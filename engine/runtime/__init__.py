@@ -1,1 +1,1 @@
-"""The trio side: the schedule, child processes, and the wiring of a run."""
+"""The wiring of a training run."""

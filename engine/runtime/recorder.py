@@ -11,15 +11,15 @@ import trio
 from engine.evaluation.answers import Answerer
 from engine.evaluation.scores import score
 from engine.monitor.metrics import Metrics
-from engine.monitor.oversight import Flag
-from engine.monitor.progress import Progress, bottleneck
-from engine.monitor.summary import summarize
 from engine.monitor.trackers import Track
-from engine.runtime.preflight import Preflight
+from engine.runtime.setup import Preflight
 from engine.selfplay.batches import Outcome
+from engine.selfplay.oversight import Flag
 from engine.selfplay.seeding import Seeded
 from engine.store.rows import rollout_rows
 from engine.store.run_dir import RunDir
+from engine.store.summary import summarize
+from engine.support.activity import Progress, bottleneck
 
 log = structlog.get_logger()
 

@@ -7,7 +7,7 @@ import structlog
 import trio
 
 from engine.errors import Interrupted
-from engine.monitor.progress import Progress
+from engine.support.activity import Progress
 
 log = structlog.get_logger()
 

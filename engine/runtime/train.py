@@ -11,33 +11,33 @@ from pathlib import Path
 import structlog
 import trio
 
-from engine.concurrency import Level, background, each, until
 from engine.config import Config
 from engine.errors import Died, first
 from engine.evaluation.answers import Answerer
+from engine.learning.client import Ranks, open_learner
 from engine.messages import LearnerSetup, Weights
 from engine.monitor.endpoint import serve_metrics
 from engine.monitor.logs import logging_to
 from engine.monitor.metrics import Metrics
-from engine.monitor.progress import Progress
 from engine.monitor.terminal import Terminal
 from engine.monitor.trackers import open_trackers
-from engine.runtime.agreement import require_agreement
-from engine.runtime.preflight import Preflight
-from engine.runtime.ranks import Ranks, open_learner
+from engine.node.restarts import Restarts
+from engine.node.snapshots import open_snapshots
 from engine.runtime.recorder import Recorder
-from engine.runtime.restarts import Restarts
-from engine.runtime.samplers import Samplers
-from engine.runtime.schedule import Schedule
-from engine.runtime.snapshots import open_snapshots
+from engine.runtime.setup import Preflight
 from engine.runtime.stopping import Stopping
 from engine.sampling import Sampler
+from engine.sampling.agreement import require_agreement
+from engine.sampling.launch import Samplers
+from engine.schedule import Schedule
 from engine.selfplay.batches import Outcome
 from engine.selfplay.buffer import Buffers
 from engine.selfplay.episode import Game
 from engine.selfplay.judge import Judge
 from engine.selfplay.seeding import seed_buffers
 from engine.store.run_dir import open_run
+from engine.support.activity import Progress
+from engine.support.concurrency import Level, background, each, until
 from sandbox import PURE_MODULES, open_sandbox
 
 log = structlog.get_logger()

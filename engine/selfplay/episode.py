@@ -15,14 +15,14 @@ from msgspec.structs import replace
 from engine.config import SelfPlay
 from engine.errors import AzrError
 from engine.messages import Completion, Request
-from engine.selfplay.brief import Brief, draw_brief
+from engine.model.tokenizer import Tokenizer
 from engine.selfplay.buffer import Pools
+from engine.selfplay.context import Brief, draw_brief
 from engine.selfplay.grading import grade, validate
 from engine.selfplay.judge import Judge, Reason, Rejected
 from engine.selfplay.programs import strip
 from engine.selfplay.prompts import Form
 from engine.selfplay.task import Kind, Task
-from engine.tokenizer import Tokenizer
 
 
 class Rollout(Struct):

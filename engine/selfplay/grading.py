@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from engine.concurrency import each
 from engine.selfplay.judge import Judge, Reason, Rejected
 from engine.selfplay.task import Kind, Task
+from engine.support.concurrency import each
 
 
 async def validate(judge: Judge, kind: Kind, proposal: Task) -> Task:

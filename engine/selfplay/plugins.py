@@ -11,10 +11,10 @@ from msgspec.structs import replace
 from engine.config import Role, SelfPlay
 from engine.config_file import suggest
 from engine.errors import AzrError
-from engine.files import read_text
 from engine.selfplay.episode import Episode, Rollout
 from engine.selfplay.kinds import KINDS
 from engine.selfplay.task import Kind
+from engine.support.files import read_text
 
 # (kind, role, episode, rollout, azr's reward) -> the reward to train on
 CustomReward = Callable[[str, Role, Episode, Rollout, float], float]

@@ -7,13 +7,13 @@ from functools import partial
 import structlog
 from msgspec import Struct
 
-from engine.concurrency import each
 from engine.errors import AzrError
 from engine.selfplay.buffer import Buffer, Pools, rng_for
 from engine.selfplay.episode import Game, Proposal
 from engine.selfplay.judge import Rejected
 from engine.selfplay.task import Kind, Task
 from engine.selfplay.task_file import Entry
+from engine.support.concurrency import each
 
 log = structlog.get_logger()
 

@@ -7,8 +7,8 @@ from msgspec import Struct
 
 from engine.config_file import suggest
 from engine.errors import AzrError
-from engine.files import read_json_lines
 from engine.selfplay.task import Kind, Task
+from engine.support.files import read_json_lines
 
 
 class Entry(Struct):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from engine.errors import AzrError
 from engine.messages import Saved
-from engine.model_files import POLICY_FILES
+from engine.model.files import POLICY_FILES
 
 
 class Checkpoints:

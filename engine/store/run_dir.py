@@ -12,7 +12,7 @@ from typing import Any
 from engine.config import Config
 from engine.config_file import render, values
 from engine.errors import AzrError
-from engine.model_files import copy_tokenizer
+from engine.model.files import copy_tokenizer
 from engine.selfplay.batches import Outcome
 from engine.selfplay.buffer import Buffers
 from engine.selfplay.seeding import SEEDING, Seeded

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import pytest
 
-from engine.concurrency import each
 from engine.evaluation.scores import score
 from engine.evaluation.suites import load_suite
-from engine.files import read_json_lines
 from engine.selfplay.grading import grade, validate
 from engine.selfplay.judge import Judge, Rejected
 from engine.selfplay.kinds import KINDS
 from engine.selfplay.task_file import read_tasks
+from engine.support.concurrency import each
+from engine.support.files import read_json_lines
 from sandbox import Settings, open_sandbox
 
 DATA = Path(__file__).parents[3] / "shared/data"

@@ -15,8 +15,8 @@ from engine.learning import loss
 from engine.learning.checkpoint import Checkpoints, read_weights
 from engine.learning.trainer import MASTER
 from engine.messages import Batch, LearnerSetup, Sample, Update
-from engine.model import load_model
-from engine.shape import Shape
+from engine.model.loading import load_model
+from engine.model.shape import Shape
 from tests.naive import gradient_error, make_samples, make_trainer
 from tests.tiny import ARCHITECTURES, make_model, plain_model
 

@@ -4,10 +4,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine.learning.courier import fill_buckets
 from engine.learning.packing import flops, pack, split
 from engine.messages import Sample
-from engine.shape import QWEN
+from engine.model.shape import QWEN
+from engine.sampling.sglang.sender import fill_buckets
 
 CPU = torch.device("cpu")
 

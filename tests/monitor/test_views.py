@@ -11,7 +11,7 @@ import pytest
 
 from engine.config import Oversight
 from engine.errors import AzrError
-from engine.monitor.oversight import Screen
+from engine.selfplay.oversight import Screen
 from engine.store import database, listing
 from engine.store.rows import RolloutRow
 from tests.runs import sets

@@ -4,18 +4,18 @@ import pytest
 import trio
 from msgspec.structs import replace
 
-from engine.concurrency import background, each
 from engine.config import Config, Learner, Sampler, SelfPlay
 from engine.config_file import load
 from engine.errors import AzrError
-from engine.gpus import CARDS, Gpu
 from engine.messages import Request, Weights
-from engine.planning import memory
+from engine.model import memory
+from engine.model.shape import QWEN
+from engine.node.gpus import CARDS, Gpu
 from engine.planning.costs import Hardware, ServerCosts, Workload
 from engine.planning.server import ModelServer, Tally
 from engine.planning.simulation import Simulation
 from engine.planning.split import settle_split, with_split
-from engine.shape import QWEN
+from engine.support.concurrency import background, each
 
 H100 = CARDS["H100"]
 SMALL = Config("m", selfplay=SelfPlay(batch_size=4), sampler=Sampler(backend="sglang"))

@@ -11,14 +11,14 @@ import torch.distributed as dist
 import transformers
 from safetensors.torch import load_file
 
+from engine.commands.export import export
 from engine.config_file import load
-from engine.gpus import Gpu
 from engine.learning.checkpoint import Checkpoints
 from engine.learning.trainer import Trainer
 from engine.messages import LearnerSetup
-from engine.model import load_model, torch_dtype
-from engine.precision import fastest_precision
-from engine.runtime.export import export
+from engine.model.loading import load_model, torch_dtype
+from engine.node.gpus import Gpu
+from engine.node.precision import fastest_precision
 from engine.store.database import read_settings, read_steps
 from tests.runs import sets
 from tests.tiny import plain_logprobs

@@ -15,9 +15,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from engine.commands.export import export
 from engine.learning.checkpoint import read_weights
-from engine.model import torch_dtype
-from engine.runtime.export import export
+from engine.model.loading import torch_dtype
 from engine.store.checkpoints import Checkpoints
 from engine.store.database import read_steps, select
 from tests.runs import alive, assert_whole, children, family, free_port, read_until, running, sets, wait_for

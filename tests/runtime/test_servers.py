@@ -8,15 +8,15 @@ import psutil
 import pytest
 import trio
 
-from engine.concurrency import background
 from engine.config_file import load
 from engine.messages import Request
-from engine.runtime.children import Children
-from engine.runtime.placement import Seat
-from engine.runtime.samplers import Samplers
+from engine.node.children import Children
+from engine.node.placement import Seat
+from engine.sampling.launch import Samplers
 from engine.sampling.sglang.http import API_KEY, Client
 from engine.sampling.sglang.server import Server
 from engine.store.database import read_steps
+from engine.support.concurrency import background
 from tests.runs import alive, assert_whole, children, read_until, running, sets
 
 pytestmark = pytest.mark.sglang

@@ -6,9 +6,9 @@ import torch
 from engine.config import Sampler
 from engine.errors import AzrError
 from engine.messages import Request
-from engine.model import load_model
+from engine.model.loading import load_model
+from engine.model.tokenizer import Tokenizer
 from engine.sampling.builtin.decoder import Decoder, draw
-from engine.tokenizer import Tokenizer
 from tests.tiny import ARCHITECTURES, gap, plain_model
 
 

@@ -11,18 +11,18 @@ import trio
 import trio.testing
 from msgspec.structs import replace
 
-from engine.concurrency import each
 from engine.config import Config, Learner, Sampler, SelfPlay
 from engine.errors import AzrError
 from engine.learning.publishing import Publisher
 from engine.learning.trainer import Trainer
 from engine.messages import Batch, LearnerSetup, Request, Sample, Update
-from engine.model import load_model, torch_dtype
-from engine.monitor.progress import Progress
-from engine.runtime.placement import place
-from engine.runtime.restarts import Restarts
-from engine.runtime.samplers import Samplers
-from engine.tokenizer import Tokenizer
+from engine.model.loading import load_model, torch_dtype
+from engine.model.tokenizer import Tokenizer
+from engine.node.placement import place
+from engine.node.restarts import Restarts
+from engine.sampling.launch import Samplers
+from engine.support.activity import Progress
+from engine.support.concurrency import each
 from tests.tiny import END, adapted, as_version, gap, perturbed, plain_model
 
 PROMPT = list(range(40, 70))

@@ -10,13 +10,13 @@ import httpx2
 import pytest
 import trio
 
-from engine.concurrency import background, each
 from engine.errors import AzrError
 from engine.messages import Request, Weights
-from engine.runtime.restarts import Restarts
+from engine.node.restarts import Restarts
 from engine.sampling.sglang import http
 from engine.sampling.sglang.fleet import Fleet, Member
 from engine.sampling.sglang.server import Server
+from engine.support.concurrency import background, each
 
 REQUEST = Request(prompt=[1, 2], max_tokens=2, step=7)
 PATIENCE = 100

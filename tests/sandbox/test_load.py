@@ -11,7 +11,7 @@ import pytest
 import trio
 
 import sandbox
-from engine.concurrency import background, each
+from engine.support.concurrency import background, each
 from sandbox import Status
 
 LOOP = "def f():\n    while True: pass"

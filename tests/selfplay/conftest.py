@@ -2,9 +2,9 @@ import pytest
 
 from engine.config import SelfPlay
 from engine.messages import Completion
+from engine.model.tokenizer import Tokenizer
 from engine.selfplay.episode import Game
 from engine.selfplay.judge import Judge
-from engine.tokenizer import Tokenizer
 from sandbox import Settings, open_sandbox
 
 

@@ -14,7 +14,7 @@ from engine.errors import AzrError
 from engine.messages import Completion
 from engine.selfplay import programs
 from engine.selfplay.batches import Scored, Scorer
-from engine.selfplay.brief import draw_brief
+from engine.selfplay.context import draw_brief
 from engine.selfplay.episode import Episode, Proposal, Rollout
 from engine.selfplay.judge import Reason
 from engine.selfplay.kinds import KINDS

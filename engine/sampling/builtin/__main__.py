@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from engine.link import Port, run_child
 from engine.messages import SamplerSetup, Weights
-from engine.model import load_model, pick_device
+from engine.model.loading import load_model, pick_device
+from engine.model.tokenizer import Tokenizer
+from engine.node.link import Port, run_child
 from engine.sampling.builtin.client import Ask
 from engine.sampling.builtin.decoder import Decoder
-from engine.tokenizer import Tokenizer
 
 
 def main() -> None:

@@ -1,7 +1,7 @@
 """Keys and values of running requests. A prompt's are stored once, and read once for all of its samples.
 
-Shapes, beside those of `engine.model`: G prompts of up to P tokens, with up to N samples each; R samples in
-all, of up to L tokens; Q query heads to a key head.
+Shapes, beside those of `engine.model.loading`: G prompts of up to P tokens, with up to N samples each;
+R samples in all, of up to L tokens; Q query heads to a key head.
 """
 
 from collections.abc import Sequence
@@ -9,9 +9,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from engine.attention import Causal
-from engine.model import Attend
-from engine.shape import Shape
+from engine.model.attention import Causal
+from engine.model.loading import Attend
+from engine.model.shape import Shape
 
 HEADROOM = 1.25  # A shelf grows this much past the need, in both directions, so that it is rarely copied.
 

@@ -4,8 +4,8 @@ from itertools import count
 
 import trio
 
-from engine.link import Link
 from engine.messages import Completion, Request, Weights
+from engine.node.link import Link
 
 # Each message carries a ticket, and its reply the same one. The reply to `Weights` is their mismatch.
 Ask = tuple[int, Request | Weights]

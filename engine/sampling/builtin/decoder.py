@@ -8,15 +8,15 @@ from random import Random
 import torch
 from torch import Tensor
 
-from engine.attention import Causal
 from engine.config import Sampler as Settings
 from engine.errors import AzrError
 from engine.messages import Completion, Request, Weights
-from engine.model import Attend, Model, hidden_states
+from engine.model.attention import Causal
+from engine.model.loading import Attend, Model, hidden_states
+from engine.model.shape import Shape
+from engine.model.tokenizer import Tokenizer
 from engine.sampling.builtin import cache
 from engine.sampling.builtin.weights import load_weights, prepack
-from engine.shape import Shape
-from engine.tokenizer import Tokenizer
 
 # Prompt tokens in one pass. More would only push activations out of a CPU's cache.
 _PREFILL_TOKENS = {"cpu": 512, "cuda": 8192}

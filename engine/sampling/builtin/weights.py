@@ -8,11 +8,11 @@ import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 
-from engine import lora
 from engine.errors import AzrError
 from engine.messages import Weights
-from engine.model import Model
-from engine.model_files import ADAPTER_WEIGHTS, WEIGHTS
+from engine.model import lora
+from engine.model.files import ADAPTER_WEIGHTS, WEIGHTS
+from engine.model.loading import Model
 
 
 def prepack(model: Model) -> None:

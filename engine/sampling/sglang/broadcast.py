@@ -9,8 +9,8 @@ import trio
 
 from engine.config import Precision
 from engine.errors import AzrError
-from engine.link import Link
 from engine.messages import Bucket, CourierSetup, Weights
+from engine.node.link import Link
 from engine.sampling.sglang.http import Client
 
 # The courier first names its port. It then answers each version with the buckets that it will send.

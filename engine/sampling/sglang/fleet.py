@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 import structlog
 import trio
 
-from engine.concurrency import Level
 from engine.errors import Died, first
 from engine.messages import Completion, Request, Weights
 from engine.sampling.sglang.http import Fault
 from engine.sampling.sglang.server import Server
+from engine.support.concurrency import Level
 
 log = structlog.get_logger()
 

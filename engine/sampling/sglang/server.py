@@ -8,11 +8,11 @@ from typing import Any
 import msgspec
 import trio
 
-from engine.concurrency import each
 from engine.errors import AzrError, Died
 from engine.messages import CheckText, Completion, Request, Weights
 from engine.sampling.sglang.adapters import Adapters, LoadedAdapter
 from engine.sampling.sglang.http import Client, Fault
+from engine.support.concurrency import each
 
 # The tensors that SGLang stores joined, by the name that it gives to the whole.
 _FUSED = {

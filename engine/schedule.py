@@ -18,17 +18,17 @@ from typing import Protocol
 import structlog
 import trio
 
-from engine.concurrency import Level, each, until
 from engine.config import Config
 from engine.errors import AzrError
 from engine.messages import Batch, Published, Update, Weights
-from engine.monitor.progress import Progress
-from engine.runtime.agreement import require_agreement
 from engine.sampling import Sampler
+from engine.sampling.agreement import require_agreement
 from engine.selfplay.batches import Outcome, Round, Scored, Scorer
 from engine.selfplay.buffer import Buffers, Pools, rng_for
 from engine.selfplay.episode import Episode, Game
 from engine.selfplay.task import Kind
+from engine.support.activity import Progress
+from engine.support.concurrency import Level, each, until
 
 
 class Learner(Protocol):

@@ -11,24 +11,24 @@ import structlog
 from msgspec.structs import replace
 
 from engine import config_file
-from engine.concurrency import background
 from engine.config import Config
 from engine.errors import AzrError
 from engine.evaluation.answers import Answerer, Answers, read_answers
 from engine.evaluation.scores import averages, score
 from engine.evaluation.suites import Loaded, load_suite
-from engine.gpus import Gpu, visible_gpus
 from engine.messages import Weights
-from engine.model_files import Adapter, holds_float32, read_adapter
-from engine.monitor.progress import Progress
-from engine.precision import fastest_precision, settle_precision
-from engine.runtime.model_folder import fetch
-from engine.runtime.placement import place
-from engine.runtime.restarts import Restarts
-from engine.runtime.samplers import Samplers
-from engine.shape import Shape
+from engine.model.files import Adapter, holds_float32, read_adapter
+from engine.model.folder import fetch
+from engine.model.shape import Shape
+from engine.model.tokenizer import Tokenizer
+from engine.node.gpus import Gpu, visible_gpus
+from engine.node.placement import place
+from engine.node.precision import fastest_precision, settle_precision
+from engine.node.restarts import Restarts
+from engine.sampling.launch import Samplers
 from engine.store import database
-from engine.tokenizer import Tokenizer
+from engine.support.activity import Progress
+from engine.support.concurrency import background
 from sandbox import usable_cores
 
 

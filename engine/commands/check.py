@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from engine.concurrency import each
 from engine.selfplay.grading import grade, validate
 from engine.selfplay.judge import Judge, Rejected
 from engine.selfplay.task_file import Entry
+from engine.support.concurrency import each
 from sandbox import Settings, open_sandbox
 
 _WINDOW = 256  # lines judged at once

@@ -13,10 +13,10 @@ from msgspec.structs import replace
 
 from engine.errors import AzrError
 from engine.messages import Fit
-from engine.monitor.progress import Progress
 from engine.selfplay.buffer import Buffers
 from engine.store.rows import rollout_rows
 from engine.store.run_dir import open_run
+from engine.support.activity import Progress
 from tests.world import World, make_config
 
 

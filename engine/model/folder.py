@@ -8,8 +8,8 @@ import huggingface_hub
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from engine.errors import AzrError
-from engine.model_files import read_adapter
-from engine.shape import Shape
+from engine.model.files import read_adapter
+from engine.model.shape import Shape
 
 _FILES = ["*.json", "*.jinja", "model*.safetensors", "merges.txt", "tokenizer.model"]
 

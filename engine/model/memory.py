@@ -1,7 +1,7 @@
 """How many bytes a learner rank and a run directory need. docs/scale.md works through the paper's models."""
 
 from engine.config import Config
-from engine.shape import Shape
+from engine.model.shape import Shape
 
 USABLE = 0.9  # of a GPU; the rest is for the CUDA context, NCCL's buffers and fragmentation
 _LOGIT_BYTES = 14 * 2**28  # one chunk: logits and their gradient in bf16, and up to three copies in fp32

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from engine.attention import Causal
+from engine.model.attention import Causal
 
 
 @pytest.mark.parametrize("offset", [0, 20])

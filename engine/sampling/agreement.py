@@ -6,7 +6,7 @@ compares logprobs of one and the same version, so that only arithmetic, or a fau
 
 from engine.config import Config, Precision
 from engine.errors import AzrError
-from engine.tokenizer import Tokenizer
+from engine.model.tokenizer import Tokenizer
 
 # The learner scores this text with every version that it publishes, and so does each sampler that loads it.
 _CHECK_TEXT = """\

@@ -10,19 +10,19 @@ import structlog
 import trio
 from msgspec.structs import replace
 
-from engine.concurrency import background
 from engine.config import Config
+from engine.learning.client import open_learner
 from engine.messages import Batch, LearnerSetup, Request, Sample
 from engine.monitor.endpoint import serve_metrics
 from engine.monitor.metrics import Metrics
-from engine.monitor.progress import Progress
-from engine.runtime.agreement import require_agreement
-from engine.runtime.preflight import Preflight
-from engine.runtime.ranks import open_learner
-from engine.runtime.restarts import Restarts
-from engine.runtime.samplers import Samplers
-from engine.runtime.snapshots import open_snapshots
+from engine.node.restarts import Restarts
+from engine.node.snapshots import open_snapshots
+from engine.runtime.setup import Preflight
+from engine.sampling.agreement import require_agreement
+from engine.sampling.launch import Samplers
 from engine.store.run_dir import check_room
+from engine.support.activity import Progress
+from engine.support.concurrency import background
 from sandbox import open_sandbox
 
 Say = Callable[[str, str], None]

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import trio
 
-from engine.concurrency import background
-from engine.link import Link
 from engine.messages import Batch, LearnerSetup, Published, Report, Saved, Stop, Trained
-from engine.monitor.progress import Busy
-from engine.runtime.children import Children, python_module
-from engine.runtime.placement import Seat
+from engine.node.children import Children, python_module
+from engine.node.link import Link
+from engine.node.placement import Seat
+from engine.support.activity import Busy
+from engine.support.concurrency import background
 
 _MODULE = "engine.learning"
 

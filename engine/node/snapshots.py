@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from engine.config import Config
-from engine.planning.memory import snapshot_bytes
-from engine.shape import Shape
+from engine.model.memory import snapshot_bytes
+from engine.model.shape import Shape
 
 _SHARED_MEMORY = Path("/dev/shm")
 # Removes the folder once the engine's end of its input closes, however the engine ends.

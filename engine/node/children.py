@@ -13,7 +13,7 @@ from typing import Any
 import trio
 
 from engine.errors import Died
-from engine.link import Link
+from engine.node.link import Link
 
 # Leaves a watcher in the child's process group, which kills the group once the engine's end of its standard
 # input closes. The kernel closes it however the engine dies, and this reaches grandchildren too. SIGTERM is

@@ -11,8 +11,8 @@ import re2
 from engine.config import Oversight
 from engine.config_file import PATTERNS, suggest
 from engine.errors import AzrError
-from engine.files import read_text
 from engine.store.rows import RolloutRow
+from engine.support.files import read_text
 
 
 class Flag(NamedTuple):

@@ -6,21 +6,21 @@ from pathlib import Path
 from engine.config import Config
 from engine.errors import AzrError
 from engine.evaluation.suites import load_suite
-from engine.gpus import visible_gpus
-from engine.monitor.oversight import Screen
-from engine.planning import memory
+from engine.model import memory
+from engine.model.folder import check_context, fetch
+from engine.model.shape import Shape
+from engine.model.tokenizer import Tokenizer
+from engine.node.gpus import visible_gpus
+from engine.node.placement import SAMPLER_SHARE, place
+from engine.node.precision import settle_precision
+from engine.node.snapshots import fit_in_memory, snapshots_bytes
 from engine.planning.split import settle_split
-from engine.precision import settle_precision
-from engine.runtime.agreement import check_tokens
-from engine.runtime.model_folder import check_context, fetch
-from engine.runtime.placement import SAMPLER_SHARE, place
-from engine.runtime.snapshots import fit_in_memory, snapshots_bytes
+from engine.sampling.agreement import check_tokens
 from engine.selfplay.batches import Scorer
 from engine.selfplay.kinds import KINDS
+from engine.selfplay.oversight import Screen
 from engine.selfplay.plugins import load_kinds
 from engine.selfplay.task_file import read_tasks
-from engine.shape import Shape
-from engine.tokenizer import Tokenizer
 from sandbox import usable_cores
 
 

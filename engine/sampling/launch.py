@@ -13,20 +13,20 @@ from pathlib import Path
 
 import trio
 
-from engine.concurrency import background
 from engine.config import Config
 from engine.errors import AzrError, Died
 from engine.messages import SamplerSetup
-from engine.monitor.progress import Progress
-from engine.runtime.children import Children, python_module
-from engine.runtime.placement import SAMPLER_SHARE, Placement, Seat
-from engine.runtime.restarts import Restarts
+from engine.node.children import Children, python_module
+from engine.node.placement import SAMPLER_SHARE, Placement, Seat
+from engine.node.restarts import Restarts
 from engine.sampling import Sampler
 from engine.sampling.builtin.client import BuiltinSampler, Reply
 from engine.sampling.sglang import broadcast
 from engine.sampling.sglang.fleet import Fleet, Member
 from engine.sampling.sglang.http import Client
 from engine.sampling.sglang.server import Server
+from engine.support.activity import Progress
+from engine.support.concurrency import background
 
 # The key stays off the command line, where every user of the node could read it.
 _LAUNCH = (
@@ -114,7 +114,7 @@ class Samplers:
         with trio.move_on_after(5 * self.config.sampler.patience_seconds):
             setup = await broadcast.prepare(server.client, self.config.dtype)
             link = await children.link(setup, broadcast.CourierReply)
-            command = [*python_module("engine.learning.courier"), link.address]
+            command = [*python_module("engine.sampling.sglang.sender"), link.address]
             # SGLang turns this off, and both ends of a group must agree.
             env = seat.env(loopback=setup.host.startswith("127."))
             env["NCCL_CUMEM_ENABLE"] = os.environ.get("NCCL_CUMEM_ENABLE", "0")

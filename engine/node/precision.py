@@ -7,7 +7,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from engine.config import Config, Precision
-from engine.gpus import Gpu
+from engine.node.gpus import Gpu
 
 _BFLOAT16_CPU_FLAGS = {"avx512_bf16", "amx_bf16"}
 # With ONEDNN_MAX_CPU_ISA at one of these, torch's matrix products leave such instructions unused.

@@ -14,10 +14,10 @@ import torch.distributed as dist
 from safetensors import safe_open
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
-from engine.link import Port, run_child
 from engine.messages import Bucket, CourierSetup, Weights
-from engine.model import pick_device, torch_dtype
-from engine.model_files import WEIGHTS
+from engine.model.files import WEIGHTS
+from engine.model.loading import pick_device, torch_dtype
+from engine.node.link import Port, run_child
 
 _BUCKET_BYTES = 512 << 20  # which the server must have free beside its cache
 _PATIENCE = timedelta(days=1)  # The fleet has the deadline, and ends this process.

@@ -10,13 +10,13 @@ import torch
 import transformers
 from torch import Tensor
 
-from engine import model_files
 from engine.config import Precision
 from engine.errors import AzrError
 from engine.learning.checkpoint import read_weights
 from engine.learning.publishing import PolicyWriter
-from engine.model import torch_dtype
-from engine.runtime.model_folder import fetch
+from engine.model import files as model_files
+from engine.model.folder import fetch
+from engine.model.loading import torch_dtype
 from engine.store import database
 from engine.store.checkpoints import Checkpoints
 

@@ -10,7 +10,7 @@ from peft.tuners import lora
 from torch import Tensor, nn
 
 from engine.config import Learner
-from engine.model import Model, blocks
+from engine.model.loading import Model, blocks
 
 _ADAPTER = "default"  # PEFT's name for a model's only adapter
 

@@ -1,7 +1,7 @@
 import pytest
 from transformers import AutoTokenizer
 
-from engine.tokenizer import Tokenizer
+from engine.model.tokenizer import Tokenizer
 from tests.tiny import END, make_model
 
 

@@ -1,0 +1,1 @@
+"""Model folders, shapes, memory arithmetic, the tokenizer, loading and attention."""
