@@ -9,7 +9,7 @@ from typing import Annotated, Literal, get_args
 import cyclopts
 import msgspec
 
-from engine.node.placement import Seat
+from engine.node.placement import Devices
 
 Name = Literal[
     "trl",
@@ -38,11 +38,12 @@ def main(
     """
     if not here:
         # Both sides get the allocator's settings that azr's own processes have.
-        env = os.environ | Seat([], 1).env()
+        env = os.environ | Devices([], 1).env()
         env = {key: value for key, value in env.items() if key != "CUDA_VISIBLE_DEVICES"} | os.environ
         command = [sys.executable, "-m", "bench", "--here", *["--json"] * json]
         return max(subprocess.run([*command, name], env=env).returncode for name in names or get_args(Name))
-    results, sys.stdout = sys.stdout, sys.stderr  # Peers and runs print as they go.
+    results = sys.stdout
+    sys.stdout = sys.stderr  # Peers and runs print as they go.
     for index, result in enumerate(importlib.import_module(f"bench.{names[0].replace('-', '_')}").run()):
         if not index and not json:
             print(f"# {result.hardware}", file=results)

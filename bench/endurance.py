@@ -10,7 +10,8 @@ from bench.replayed_run import replayed
 from bench.timing import Result
 
 # The buffers are full by step 256.
-_EARLY, _LATE = slice(300, 400), slice(890, 990)
+_EARLY = slice(300, 400)
+_LATE = slice(890, 990)
 
 
 async def _no_job(*_: object, **__: object) -> sandbox.Result:

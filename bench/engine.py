@@ -33,7 +33,7 @@ def run() -> Iterator[Result]:
             cpu, seconds = _train(paper)
         per_step = sum(spent) / 6
         timed(generate_latest)(paper.metrics)
-    tokens = paper.progress.tokens
+    tokens = paper.activity.tokens
     note = f"{tokens / (6 * 1728 + 192):,.0f} tokens a response"
     yield Result("engine", "tokens a CPU-second", tokens / cpu, 500_000, note=note)
     worst = f"longest {1000 * max(paper.stalls):.0f} ms"
@@ -59,6 +59,7 @@ def run() -> Iterator[Result]:
 
 
 def _train(run: ReplayedRun) -> tuple[float, float]:
-    cpu, start = time.process_time(), time.perf_counter()
+    cpu = time.process_time()
+    start = time.perf_counter()
     run.train()
     return time.process_time() - cpu, time.perf_counter() - start

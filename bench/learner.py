@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
 
 from bench.timing import CPU_PRECISION, SMALL_MODEL, Result, growth_gb, take_turns, use_one_core, versus
-from engine.config import Config, Learner, SelfPlay
+from engine.config import Config, LearnerSettings, SelfPlay
 from engine.learning.trainer import Trainer
 from engine.messages import Batch, Sample, Update
 from engine.model.folder import fetch
@@ -26,9 +26,11 @@ _SHRINK = 16
 def run() -> Iterator[Result]:
     use_one_core()
     dist.init_process_group("gloo", store=HashStore(), rank=0, world_size=1)
-    folder, device = str(fetch(SMALL_MODEL)), torch.device("cpu")
-    dtype, batches = torch_dtype(CPU_PRECISION), paper_batches(4, _SHRINK)
-    settings = Learner(micro_batch_tokens=768, recompute=False)
+    folder = str(fetch(SMALL_MODEL))
+    device = torch.device("cpu")
+    dtype = torch_dtype(CPU_PRECISION)
+    batches = paper_batches(4, _SHRINK)
+    settings = LearnerSettings(micro_batch_tokens=768, recompute=False)
     config = Config(folder, precision=CPU_PRECISION, learner=settings)
     trainer = Trainer(load_model(folder, "auto", 1024), config, device)
     plain = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
@@ -44,7 +46,9 @@ def run() -> Iterator[Result]:
 
 
 def paper_batches(size: int, shrink: int) -> list[Batch]:
-    rng, workload, play = Random(0), Workload(), SelfPlay()
+    rng = Random(0)
+    workload = Workload()
+    play = SelfPlay()
 
     def sample(batch: str) -> Sample:
         sizes = workload.prompt(batch), min(workload.response(batch, rng), play.max_response_tokens)
@@ -67,7 +71,8 @@ def stepper(trainer: Trainer, batches: list[Batch], update: Update) -> Callable[
 
 def padded(model: Any, batches: list[Batch], width: int) -> Callable[[], int]:
     """The same objective, on `width` samples of like length at a time, padded on the right."""
-    optimizer, device = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True), model.device
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True)
+    device = model.device
 
     def pad(rows: list[list[Any]]) -> torch.Tensor:
         return pad_sequence([torch.tensor(row, device=device) for row in rows], batch_first=True)
@@ -108,7 +113,8 @@ def _tokens(batches: list[Batch]) -> int:
 
 
 def _matmul_peak(dtype: torch.dtype) -> float:
-    square, times = torch.ones(2048, 2048, dtype=dtype), []
+    square = torch.ones(2048, 2048, dtype=dtype)
+    times = []
     for _ in range(8):
         start = time.perf_counter()
         square @ square

@@ -25,7 +25,8 @@ def run() -> Iterator[Result]:
     if not gpus or gpus[0].card is None:
         print("learner-gpu: not measured, since there is no GPU of a known peak", file=sys.stderr)
         return
-    device, batches = pick_device(), paper_batches(8, 1)
+    device = pick_device()
+    batches = paper_batches(8, 1)
     dist.init_process_group("nccl", store=HashStore(), rank=0, world_size=1)
     samples = [sample for batch in batches for sample in batch.samples]
     for size in ("1.5B", "3B"):

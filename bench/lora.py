@@ -13,7 +13,7 @@ from torch._C._distributed_c10d import HashStore
 
 from bench.learner import paper_batches, stepper
 from bench.timing import CPU_PRECISION, SMALL_MODEL, Result, compare, status_gb, use_one_core
-from engine.config import Config, Learner
+from engine.config import Config, LearnerSettings
 from engine.learning.checkpoint import Checkpoints
 from engine.learning.trainer import Trainer
 from engine.messages import LearnerSetup, Update
@@ -46,7 +46,7 @@ def run() -> Iterator[Result]:
 
 
 def _config(rank: int) -> Config:
-    settings = Learner(lora_rank=rank, micro_batch_tokens=768, recompute=False)
+    settings = LearnerSettings(lora_rank=rank, micro_batch_tokens=768, recompute=False)
     return Config(str(fetch(SMALL_MODEL)), precision=CPU_PRECISION, learner=settings)
 
 

@@ -31,11 +31,14 @@ def f(items):
 class Replay:
     def __init__(self, model: Path, mean: int) -> None:
         self._tokenizer = tokenizers.Tokenizer.from_file(str(model / "tokenizer.json"))
-        self._mean, self._rng, self._numbers = mean, Random(0), count()
+        self._mean = mean
+        self._rng = Random(0)
+        self._numbers = count()
         self._thought = [f"[-0.6931471824645996,{token},null]" for token in self._ids(_THOUGHT)]
         self._thinking = cache(lambda times: ",".join(self._thought * times))
         self._held: deque[tuple[asyncio.StreamWriter, bytes]] = deque()
-        self._version, self._arrivals = "0", 0
+        self._version = "0"
+        self._arrivals = 0
 
     async def serve(self) -> None:
         server = await asyncio.start_server(self._talk, "127.0.0.1", 0, backlog=65535)

@@ -16,7 +16,7 @@ import trio
 
 from bench.timing import SMALL_MODEL, status_gb
 from engine import config_file
-from engine.messages import Batch, Fit, Published, Saved, Update, Weights
+from engine.messages import Batch, BatchStats, Published, Saved, Update, Weights
 from engine.model.folder import fetch
 from engine.runtime.train import Run
 from engine.support.concurrency import background
@@ -41,7 +41,9 @@ class ReplayedRun(Run):
 
     @asynccontextmanager
     async def open_learner(self) -> AsyncIterator[Any]:
-        self.marks, self.stalls, self._fits = [], [], dict[str, Fit]()
+        self.marks = []
+        self.stalls = []
+        self._fits = dict[str, BatchStats]()
         self._published, self.versions = trio.open_memory_channel[Published](math.inf)
         self._saved, self.saves = trio.open_memory_channel[Saved](math.inf)
         self._publish(0)
@@ -50,10 +52,10 @@ class ReplayedRun(Run):
 
     async def send(self, batch: Batch) -> None:
         msgspec.msgpack.encode(batch)
-        self._fits[batch.name] = Fit(0, 0, 0, 0, 0)
+        self._fits[batch.name] = BatchStats(0, 0, 0, 0, 0)
         if batch.last:
             resident = status_gb("VmRSS")
-            self.marks.append(Mark(time.perf_counter(), time.process_time(), self.progress.tokens, resident))
+            self.marks.append(Mark(time.perf_counter(), time.process_time(), self.activity.tokens, resident))
             self._publish(len(self.marks))
         if len(self.marks) == self.config.steps:
             (folder := self.directory.checkpoints.folder / "partial").mkdir()

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from bench.timing import CPU_PRECISION, SMALL_MODEL, Result, compare, use_one_core
-from engine.config import Sampler
+from engine.config import SamplerSettings
 from engine.messages import Request
 from engine.model.folder import fetch
 from engine.model.loading import load_model, torch_dtype
@@ -37,7 +37,7 @@ def _measure(name: str, folder: Path, lengths: list[int], n: int, new: int) -> R
     plain: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
     tokenizer = Tokenizer(folder)
     tokenizer.end_ids.clear()  # both sides make exactly `new` tokens
-    decoder = Decoder(load_model(str(folder), dtype, max(lengths) + new), tokenizer, Sampler())
+    decoder = Decoder(load_model(str(folder), dtype, max(lengths) + new), tokenizer, SamplerSettings())
     generator = torch.Generator().manual_seed(0)
     ids = torch.randint(100, plain.config.vocab_size, (len(lengths), max(lengths)), generator=generator)
     mask = torch.arange(max(lengths), 0, -1) <= torch.tensor(lengths)[:, None]

@@ -14,7 +14,8 @@ from engine.planning.simulation import Simulation
 from engine.planning.split import rank_splits, with_split
 
 # The official code's share of a GPU for its sampler, which must leave room for the learner, and its width.
-_SAMPLER_MEMORY, _OFFICIAL_WIDTH = 0.4, 2
+_SAMPLER_MEMORY = 0.4
+_OFFICIAL_WIDTH = 2
 
 
 def run() -> Iterator[Result]:
@@ -23,7 +24,9 @@ def run() -> Iterator[Result]:
 
 
 def _on(gpus: int) -> Iterator[Result]:
-    config, card, work = config_file.load("paper"), CARDS["H100"], Workload()
+    config = config_file.load("paper")
+    card = CARDS["H100"]
+    work = Workload()
     hardware = Hardware(QWEN["7B"], card, gpus, LEARNER_MFU * card.flops)
 
     def result(name: str, unit: str, ours: float, baseline: float, note: str) -> Result:

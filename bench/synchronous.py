@@ -21,7 +21,8 @@ class Synchronous(Schedule):
     async def _admit(self, nursery: trio.Nursery) -> None:
         for step in range(self.first, self.config.steps):
             await self._served.reach(step)
-            pools, state = self.buffers.take_pools(step), self._open[step]
+            pools = self.buffers.take_pools(step)
+            state = self._open[step]
             for kind in self.kinds.values():
                 state.rounds[kind.name] = await self._three_calls(kind, pools, step)
             for played in state.rounds.values():
@@ -30,7 +31,8 @@ class Synchronous(Schedule):
             state.closed.rise(len(state.rounds))
 
     async def _three_calls(self, kind: Kind, pools: Pools, step: int) -> Round:
-        play, game = self.config.selfplay, self.game
+        play = self.config.selfplay
+        game = self.game
 
         async def probe(pair: tuple[Proposal, Random]) -> Episode:
             proposal, rng = pair

@@ -16,7 +16,7 @@ import transformers
 from torch._C._distributed_c10d import HashStore
 
 from bench.timing import CPU_PRECISION, SMALL_MODEL, Result, compare, take_turns, use_one_core, versus
-from engine.config import Config, Learner, Sampler
+from engine.config import Config, LearnerSettings, SamplerSettings
 from engine.errors import require
 from engine.learning.publishing import PolicyWriter
 from engine.learning.trainer import Trainer
@@ -68,13 +68,14 @@ def _azr(folder: Path, scratch: str) -> Callable[[list[str], int, int], int]:
     tokenizer = Tokenizer(folder)
     plain = transformers.AutoTokenizer.from_pretrained(folder)
     tokenizer.end_ids.clear()  # both sides make exactly `new` tokens
-    decoder = Decoder(load_model(str(folder), CPU_PRECISION, 512), tokenizer, Sampler())
-    settings = Learner(micro_batch_tokens=1024, recompute=False)
+    decoder = Decoder(load_model(str(folder), CPU_PRECISION, 512), tokenizer, SamplerSettings())
+    settings = LearnerSettings(micro_batch_tokens=1024, recompute=False)
     config = Config(str(folder), precision=CPU_PRECISION, learner=settings)
     trainer = Trainer(load_model(str(folder), "auto", 512), config, _CPU)
 
     def step(texts: list[str], n: int, new: int) -> int:
-        prompts, replies = plain(texts)["input_ids"], []
+        prompts = plain(texts)["input_ids"]
+        replies = []
         for ticket, prompt in enumerate(prompts):
             decoder.submit(ticket, Request(prompt=prompt, n=n, max_tokens=new, seed=ticket))
         while not decoder.idle:
@@ -97,8 +98,10 @@ def _azr(folder: Path, scratch: str) -> Callable[[list[str], int, int], int]:
 
 def _trl(folder: Path, scratch: str, texts: list[str], n: int, new: int) -> Callable[[], int]:
     """It trains in a thread that waits between steps. No KL term, no recomputation, no logging, no saving."""
-    trl, datasets = require("trl", "bench"), require("datasets", "bench")
-    turns, steps = SimpleQueue[None](), SimpleQueue[BaseException | None]()
+    trl = require("trl", "bench")
+    datasets = require("datasets", "bench")
+    turns = SimpleQueue[None]()
+    steps = SimpleQueue[BaseException | None]()
 
     class Gate(transformers.TrainerCallback):
         def on_step_begin(self, *_: Any, **__: Any) -> None:

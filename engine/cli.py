@@ -216,7 +216,8 @@ def report(run: Path, /, *others: Path, out: Path | None = None) -> None:
     """
     from engine.monitor.report import render_report
 
-    page, out = render_report([run, *others]), out or run / "report.html"
+    page = render_report([run, *others])
+    out = out or run / "report.html"
     out.write_text(page, encoding="utf-8")
     print(out)
 

@@ -96,7 +96,7 @@ class Rewards(Table, frozen=True):
     custom: Annotated[str | None, doc("A function, as module:NAME, that may change any reward.")] = None
 
 
-class Sampler(Table, frozen=True):
+class SamplerSettings(Table, frozen=True):
     backend: Annotated[Literal["builtin", "sglang"], doc("builtin needs no server; sglang scales.")] = (
         "builtin"
     )
@@ -114,8 +114,10 @@ class Sampler(Table, frozen=True):
     threads: Annotated[Count | None, doc("CPU threads. Unset: half the cores.")] = None
 
 
-class Learner(Table, frozen=True):
-    ranks: Annotated[Count | None, doc("Learner processes, one to a GPU. Unset: as `azr plan` picks.")] = None
+class LearnerSettings(Table, frozen=True):
+    ranks: Annotated[
+        Count | None, doc("LearnerSettings processes, one to a GPU. Unset: as `azr plan` picks.")
+    ] = None
     launcher: Annotated[
         tuple[str, ...], doc("A torchrun command that starts the ranks on several nodes.")
     ] = ()
@@ -141,7 +143,7 @@ class Learner(Table, frozen=True):
     threads: Annotated[Count | None, doc("CPU threads of each rank. Unset: half the cores in all.")] = None
 
 
-class Checkpoint(Table, frozen=True):
+class CheckpointSettings(Table, frozen=True):
     every: Annotated[Count, doc("Steps between checkpoints. One is also written when the run stops.")] = 10
     keep: Annotated[Count, doc("Checkpoints kept.")] = 2
     text_steps: Annotated[Natural | None, doc("Latest steps whose rollouts keep their text. Unset: all.")] = (
@@ -149,19 +151,19 @@ class Checkpoint(Table, frozen=True):
     )
 
 
-class Metrics(Table, frozen=True):
-    port: Annotated[int, Meta(ge=0, le=65535), doc("Port of /metrics. 0: any that is free.")] = 9477
+class MetricsSettings(Table, frozen=True):
+    port: Annotated[int, Meta(ge=0, le=65535), doc("EngineLink of /metrics. 0: any that is free.")] = 9477
     host: Annotated[str, doc("Address that /metrics listens on.")] = "127.0.0.1"
     tensorboard: Annotated[bool, doc("Also write TensorBoard events into the run directory.")] = False
     wandb_project: Annotated[str | None, doc("Also log to this Weights & Biases project.")] = None
 
 
-class Oversight(Table, frozen=True):
+class OversightSettings(Table, frozen=True):
     patterns: Annotated[str | None, doc("A file like `azr init patterns` prints. Unset: those.")] = None
     stop_on: Annotated[tuple[str, ...], doc("Categories of flag that checkpoint and stop the run.")] = ()
 
 
-class Evaluation(Table, frozen=True):
+class EvaluationSettings(Table, frozen=True):
     suites: Annotated[tuple[str, ...], doc("Suites to score during training, each NAME or NAME=FILE.")] = ()
     every: Annotated[Count, doc("Steps between evaluations.")] = 50
     limit: Annotated[Count | None, doc("Score only the first problems of each suite. Unset: all.")] = None
@@ -184,13 +186,13 @@ class Config(Table, frozen=True):
     max_restarts: Annotated[Natural, doc("Restarts of a server, or the learner, between checkpoints.")] = 3
     selfplay: SelfPlay = SelfPlay()
     rewards: Rewards = Rewards()
-    sampler: Sampler = Sampler()
-    learner: Learner = Learner()
+    sampler: SamplerSettings = SamplerSettings()
+    learner: LearnerSettings = LearnerSettings()
     sandbox: Sandbox = Sandbox()
-    checkpoint: Checkpoint = Checkpoint()
-    metrics: Metrics = Metrics()
-    oversight: Oversight = Oversight()
-    evaluation: Evaluation = Evaluation()
+    checkpoint: CheckpointSettings = CheckpointSettings()
+    metrics: MetricsSettings = MetricsSettings()
+    oversight: OversightSettings = OversightSettings()
+    evaluation: EvaluationSettings = EvaluationSettings()
 
     @property
     def dtype(self) -> Precision:

@@ -12,7 +12,7 @@ from typing import Any, Literal, get_args, get_origin
 import msgspec
 from msgspec.structs import FieldInfo, fields
 
-from engine.config import Config, Sampler
+from engine.config import Config, SamplerSettings
 from engine.errors import AzrError
 from engine.support.files import read_text
 
@@ -54,7 +54,8 @@ def defaults() -> dict[str, Any]:
 
 def render(config: Config) -> str:
     """TOML that loads as `config`, with every key and its doc."""
-    lines, section = [], ""
+    lines = []
+    section = ""
     for key, value in values(config).items():
         table, _, name = key.rpartition(".")
         if table != section:
@@ -143,11 +144,12 @@ def _fix(value: object, wanted: object) -> str | None:
 
 
 def _check_together(config: Config) -> None:
-    play, sampler = config.selfplay, config.sampler
+    play = config.selfplay
+    sampler = config.sampler
     if play.solver_samples > play.probes:
         raise AzrError(f"selfplay.solver_samples can be at most selfplay.probes, which is {play.probes}.")
     for name in ("urls", "python", "flags", "servers", "tensor_parallel", "sync"):
-        if getattr(sampler, name) != getattr(Sampler(), name) and sampler.backend != "sglang":
+        if getattr(sampler, name) != getattr(SamplerSettings(), name) and sampler.backend != "sglang":
             raise AzrError(f'sampler.{name} is for SGLang. Set sampler.backend = "sglang", or remove it.')
     if play.baseline == "task" and play.solver_samples < 2:
         raise AzrError(

@@ -73,7 +73,7 @@ class Batch(Struct, tag=True):
     last: bool = False
 
 
-class Fit(Struct):
+class BatchStats(Struct):
     """The learner's view of a batch. All but `loss` are means over response tokens."""
 
     loss: float
@@ -86,7 +86,7 @@ class Fit(Struct):
 class Update(Struct):
     """The learner's report on a step."""
 
-    fits: dict[str, Fit] = {}
+    stats: dict[str, BatchStats] = {}
     grad_norm: float | None = None  # None: it was not finite, so the update was skipped
     tokens: int = 0
     flops: float = 0.0  # not counting recomputation
@@ -144,8 +144,8 @@ class SamplerSetup(Struct):
     model: str
 
 
-class CourierSetup(Struct):
-    """A courier's first message: the group that it opens at `host`, with one server's ranks."""
+class SenderSetup(Struct):
+    """A sender's first message: the group that it opens at `host`, with one server's ranks."""
 
     host: str
     group: str

@@ -27,7 +27,7 @@ from engine.selfplay.batches import Outcome, Round, Scored, Scorer
 from engine.selfplay.buffer import Buffers, Pools, rng_for
 from engine.selfplay.episode import Episode, Game
 from engine.selfplay.task import Kind
-from engine.support.activity import Progress
+from engine.support.activity import Activity
 from engine.support.concurrency import Level, each, until
 
 
@@ -61,7 +61,7 @@ class Schedule:
     sampler: Sampler
     learner: Learner
     record: Callable[[Outcome], Awaitable[None]]
-    progress: Progress
+    activity: Activity
     first: int = 0
     stop: trio.Event = field(default_factory=trio.Event)
 
@@ -86,7 +86,8 @@ class Schedule:
                 nursery.start_soon(self._round, kind, pools, step)
 
     async def _round(self, kind: Kind, pools: Pools, step: int) -> None:
-        play, state = self.config.selfplay, self._open[step]
+        play = self.config.selfplay
+        state = self._open[step]
         episodes = await each(partial(self._episode, kind, pools, step), range(play.batch_size))
         solver = await self._fill(state, partial(self._scorer.solver, kind, episodes))
 
@@ -106,7 +107,7 @@ class Schedule:
             episode = await self.game.play(
                 kind, pools, step, rng_for(self.config.seed, step, kind.name, index)
             )
-        self.progress.finished[step, kind.name] += 1
+        self.activity.finished[step, kind.name] += 1
         return episode
 
     async def _fill(self, state: _OpenStep, score: Callable[[], Scored]) -> Scored:
@@ -147,7 +148,7 @@ class Schedule:
                 fresh_mismatch = max(fresh_mismatch, await self._serve(weights))
             now = trio.current_time()
             for name in self.kinds:
-                del self.progress.finished[step, name]
+                del self.activity.finished[step, name]
             outcome = Outcome(
                 step=step,
                 rounds={name: state.rounds[name] for name in self.kinds},
@@ -162,7 +163,7 @@ class Schedule:
 
     async def _serve(self, weights: Weights) -> float:
         """Returns the samplers' mismatch on the version's check text."""
-        with self.progress.busy["sync"]:
+        with self.activity.busy["sync"]:
             mismatch = await self.sampler.load(weights)
         require_agreement(self.config, weights.version, mismatch)
         self._served.rise(weights.version)
@@ -173,4 +174,4 @@ def _on_policy_mismatch(step: int, batches: Sequence[Scored], update: Update) ->
     """The step's mismatch if it trained on its own version's tokens alone, and else 0."""
     if any(batch.lag(step) for batch in batches):
         return 0.0
-    return fmean([fit.mismatch for fit in update.fits.values()] or [0])
+    return fmean([fit.mismatch for fit in update.stats.values()] or [0])

@@ -156,7 +156,8 @@ class _Reader:
             value = _number(self.take())
         value = -value if sign == "-" else +value
         if self.token in ("-", "+"):
-            sign, imaginary = self.take(), _number(self.take())
+            sign = self.take()
+            imaginary = _number(self.take())
             if type(value) is complex or type(imaginary) is not complex:
                 raise NotData("arithmetic is not data")
             return value - imaginary if sign == "-" else value + imaginary

@@ -21,7 +21,8 @@ ALWAYS = (
 )
 WITH_FILES = ("fstat", "stat", "newfstatat", "getdents64")
 NOT_PLAIN_READING = os.O_ACCMODE | os.O_CREAT | os.O_TRUNC | os.O_PATH
-FUTEX_OPERATION, FUTEX_WAKE = 0x7F, 1
+FUTEX_OPERATION = 0x7F
+FUTEX_WAKE = 1
 
 
 @functools.cache

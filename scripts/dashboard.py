@@ -15,7 +15,8 @@ from grafana_foundation_sdk.models.dashboard import (
 
 TARGET = Path(__file__).parents[1] / "engine/monitor/stack/grafana/dashboards/azr.json"
 SOURCE = DataSourceRef(type_val="prometheus", uid="${source}")
-SHARE, NUMBER = "percentunit", "short"
+SHARE = "percentunit"
+NUMBER = "short"
 
 # title, unit, query, and the colour from each value up
 GLANCE: list[tuple[str, str, str, dict[float | None, str]]] = [
@@ -33,7 +34,9 @@ GLANCE: list[tuple[str, str, str, dict[float | None, str]]] = [
     ("Entropy", NUMBER, "avg(azr_entropy_nats)", {None: "red", 0.02: "orange", 0.1: "green"}),
     ("Flags, last hour", NUMBER, "round(sum(increase(azr_flags_total[1h])))", {None: "green", 1: "orange"}),
 ]
-BATCH, KIND, SERVER = "{{kind}} {{role}}", "{{kind}}", "{{server}}"
+BATCH = "{{kind}} {{role}}"
+KIND = "{{kind}}"
+SERVER = "{{server}}"
 RATE = "rate({}[$__rate_interval])".format
 JOBS = RATE("azr_sandbox_job_duration_seconds_bucket")
 # row: title, unit, and the query for each legend

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from engine.config import Config, Sampler
+from engine.config import Config, SamplerSettings
 from engine.config_file import PRESETS, load, render, render_preset
 from engine.errors import AzrError
 from engine.node.placement import place
@@ -95,11 +95,18 @@ def test_a_bad_command_gets_one_line_and_leaves_nothing(azr, tmp_path, arguments
     ],
 )
 def test_the_learner_takes_the_last_gpus_and_the_samplers_the_rest(gpus, ranks, settings, samplers, learners):
-    seats = place(Config("m", sampler=Sampler(backend="sglang", **settings)), ranks, list(gpus), cores=16)
-    assert ["".join(seat.gpus) for seat in seats.samplers] == samplers
+    seats = place(
+        Config("m", sampler=SamplerSettings(backend="sglang", **settings)), ranks, list(gpus), cores=16
+    )
+    assert ["".join(devices.gpus) for devices in seats.samplers] == samplers
     assert "".join(seats.learner.gpus) == learners
 
 
 def test_servers_that_do_not_fit_are_refused():
     with pytest.raises(AzrError, match=r"sampler\.tensor_parallel"):
-        place(Config("m", sampler=Sampler(backend="sglang", tensor_parallel=2)), 3, list("0123"), cores=16)
+        place(
+            Config("m", sampler=SamplerSettings(backend="sglang", tensor_parallel=2)),
+            3,
+            list("0123"),
+            cores=16,
+        )

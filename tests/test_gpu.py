@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from engine.config import Config, Learner, Sampler
+from engine.config import Config, LearnerSettings, SamplerSettings
 from engine.learning.trainer import Trainer
 from engine.messages import Batch, Request, Sample, Update
 from engine.model.attention import Causal
@@ -18,7 +18,7 @@ from engine.monitor.metrics import Metrics
 from engine.node.gpus import visible_gpus
 from engine.sampling.builtin.decoder import Decoder
 from engine.store.database import read_steps
-from engine.support.activity import Progress
+from engine.support.activity import Activity
 from tests.naive import gradient_error
 from tests.runs import assert_whole, sets
 from tests.tiny import gap, make_model, plain_model
@@ -47,14 +47,14 @@ def test_variable_length_attention_matches_the_cpus_with_a_shared_prompt():
 
 @pytest.mark.parametrize("options", [{}, {"compile": True}, {"kl_weight": 0.5}, {"lora_rank": 4}], ids=str)
 def test_gradients_in_bf16(one_rank, tiny, options):
-    assert gradient_error(tiny, Learner(clip=0.99, ratio_cap=1e3, **options), "bfloat16", GPU) < 0.15
+    assert gradient_error(tiny, LearnerSettings(clip=0.99, ratio_cap=1e3, **options), "bfloat16", GPU) < 0.15
 
 
 @pytest.mark.parametrize("lora_rank", [0, 16])
 def test_the_memory_arithmetic_covers_the_real_peak(one_rank, tmp_path, lora_rank):
     sizes = {"hidden_size": 2048, "intermediate_size": 11008, "num_attention_heads": 16, "head_dim": 128}
     folder = make_model(tmp_path, "qwen2", vocab_size=151936, **sizes)
-    config = Config(str(folder), learner=Learner(lora_rank=lora_rank))
+    config = Config(str(folder), learner=LearnerSettings(lora_rank=lora_rank))
     torch.cuda.reset_peak_memory_stats()
     trainer = Trainer(load_model(str(folder), "auto", 128), config, GPU, memory=0)
     samples = [Sample([first] * 6144, [2] * 8096, [-12.0] * 8096, 1.0, 1.0) for first in range(2)]
@@ -64,7 +64,7 @@ def test_the_memory_arithmetic_covers_the_real_peak(one_rank, tmp_path, lora_ran
 
 
 def test_the_builtin_sampler(tiny):
-    decoder = Decoder(load_model(str(tiny), torch.bfloat16, 128).to(GPU), Tokenizer(tiny), Sampler())
+    decoder = Decoder(load_model(str(tiny), torch.bfloat16, 128).to(GPU), Tokenizer(tiny), SamplerSettings())
     decoder.submit(0, Request(prompt=list(range(30)), n=4, max_tokens=20))
     while not (replies := decoder.advance()):
         pass
@@ -72,7 +72,7 @@ def test_the_builtin_sampler(tiny):
 
 
 def test_each_gpu_has_its_metrics():
-    families = Metrics(Config("m"), [], [], Progress(1), {}, visible_gpus()).collect()
+    families = Metrics(Config("m"), [], [], Activity(1), {}, visible_gpus()).collect()
     counts = [len(family.samples) for family in families if family.name.startswith("azr_gpu_")]
     assert counts == [torch.cuda.device_count()] * 3
 

@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from engine.errors import AzrError
-from engine.messages import Fit
+from engine.messages import BatchStats
 from engine.selfplay.buffer import Buffers
 from engine.store.rows import rollout_rows
 from engine.store.run_dir import open_run
-from engine.support.activity import Progress
+from engine.support.activity import Activity
 from tests.world import World, make_config
 
 
@@ -109,7 +109,7 @@ def test_a_sampler_that_serves_an_old_version_stops_the_run():
 
 
 def test_a_mismatch_on_tokens_of_the_learners_own_version_stops_the_run():
-    world = World(make_config(max_lag=1), Random(0), fits={"deduction/solve": Fit(0, 0, 0, 2.5, 0)})
+    world = World(make_config(max_lag=1), Random(0), stats={"deduction/solve": BatchStats(0, 0, 0, 2.5, 0)})
     with pytest.RaisesGroup(pytest.RaisesExc(AzrError, match="by 2.5 a token"), flatten_subgroups=True):
         world.run()
     assert (world.version, world.outcomes) == (0, [])
@@ -127,7 +127,7 @@ def test_staleness_alone_stops_nothing():
     class Stale(World):
         async def train(self):
             await trio.sleep(1000)  # Every step but the first is sampled long before it is trained.
-            self.fits = {"deduction/solve": Fit(0, 0, 0, 2.5 if self.trained else 0, 0)}
+            self.stats = {"deduction/solve": BatchStats(0, 0, 0, 2.5 if self.trained else 0, 0)}
 
     world = Stale(make_config(max_lag=2), Random(0), check_mismatch=0.01).run()
     assert [outcome.fresh_mismatch for outcome in world.outcomes] == [0.01] * 7
@@ -153,7 +153,7 @@ def test_a_resumed_run_draws_from_the_buffers_that_an_unbroken_one_did(
 
 
 async def test_a_stall_is_reported_with_what_the_run_waits_for(autojump_clock):
-    progress = Progress(1)
-    with pytest.raises(AzrError, match="waiting for the sampler"), progress.busy["sampler"]:
-        await progress.watch(60)
+    activity = Activity(1)
+    with pytest.raises(AzrError, match="waiting for the sampler"), activity.busy["sampler"]:
+        await activity.watch(60)
     assert trio.current_time() == pytest.approx(60)

@@ -14,7 +14,7 @@ from engine.selfplay.episode import Game
 from engine.selfplay.judge import Reason, Rejected
 from engine.selfplay.plugins import load_kinds
 from engine.selfplay.seeding import seed_buffers
-from engine.support.activity import Progress
+from engine.support.activity import Activity
 
 
 @dataclass
@@ -27,7 +27,7 @@ class World:
     skipping: bool = False
     fixed_delay: float | None = None
     given: list = field(default_factory=list)
-    fits: dict = field(default_factory=dict)
+    stats: dict = field(default_factory=dict)
     check_mismatch: float = 0.0
     version: int = 0
     trained: int = 0
@@ -91,11 +91,11 @@ class World:
 
     async def learn(self, inbox, versions):
         async for batch in inbox:
-            self.batches.append((self.trained, batch, self.progress.episodes_open))
+            self.batches.append((self.trained, batch, self.activity.episodes_open))
             await self.train()
             if batch.last:
                 self.trained += 1
-                update = Update(grad_norm=None if self.skipping else 1, fits=self.fits)
+                update = Update(grad_norm=None if self.skipping else 1, stats=self.stats)
                 await versions.send(Published(Weights(self.trained, "", {}), update))
             if self.trained == self.config.steps:
                 versions.close()
@@ -105,10 +105,10 @@ class World:
         self.outcomes.append(outcome)
 
     async def main(self):
-        self.progress = Progress(self.config.steps, trio.current_time)
+        self.activity = Activity(self.config.steps, trio.current_time)
         self.inbox, inbox = trio.open_memory_channel(1000)
         versions, self.versions = trio.open_memory_channel(1000)
-        game = Game(self.config.selfplay, self, self, self.sample, (), self.progress.episode_in)
+        game = Game(self.config.selfplay, self, self, self.sample, (), self.activity.episode_in)
         kinds = load_kinds(self.config.selfplay)
         with trio.fail_after(1e6):  # a deadlock jumps straight here
             self.seeded = await seed_buffers(game, kinds, self.config.seed, self.given)
@@ -118,7 +118,7 @@ class World:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self.learn, inbox, versions)
                 await Schedule(
-                    self.config, kinds, game, self.buffers, self, self, self.record, self.progress
+                    self.config, kinds, game, self.buffers, self, self, self.record, self.activity
                 ).run()
                 self.seconds = trio.current_time() - start
                 nursery.cancel_scope.cancel()

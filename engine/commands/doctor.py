@@ -21,7 +21,7 @@ from engine.runtime.setup import Preflight
 from engine.sampling.agreement import require_agreement
 from engine.sampling.launch import Samplers
 from engine.store.run_dir import check_room
-from engine.support.activity import Progress
+from engine.support.activity import Activity
 from engine.support.concurrency import background
 from sandbox import open_sandbox
 
@@ -43,8 +43,8 @@ def examine(config: Config, run: Path, say: Say) -> None:
         "disk",
         f"{given.disk_bytes / 1e9:.3g} GB needed, room for {check_room(run, given.disk_bytes) / 1e9:.3g}",
     )
-    progress = Progress(1)
-    with serve_metrics(config.metrics, Metrics(config, [], [], progress, {}, []), {}) as url:
+    activity = Activity(1)
+    with serve_metrics(config.metrics, Metrics(config, [], [], activity, {}, []), {}) as url:
         say("metrics", url)
     # On the run's file system, which a server must be able to read.
     parent = next(folder for folder in run.resolve().parents if folder.is_dir())
@@ -52,14 +52,14 @@ def examine(config: Config, run: Path, say: Say) -> None:
     folder.chmod(0o755)
     try:
         with open_snapshots(folder, given.in_memory) as snapshots:
-            trio.run(_try_parts, given, folder, snapshots, progress, say)
+            trio.run(_try_parts, given, folder, snapshots, activity, say)
     finally:
         for version in folder.glob("version-*"):
             shutil.rmtree(version)
     shutil.rmtree(folder)
 
 
-async def _try_parts(given: Preflight, logs: Path, snapshots: Path, progress: Progress, say: Say) -> None:
+async def _try_parts(given: Preflight, logs: Path, snapshots: Path, activity: Activity, say: Say) -> None:
     config = replace(
         given.config, steps=2, checkpoint=replace(given.config.checkpoint, every=2)
     )  # none is due
@@ -69,11 +69,11 @@ async def _try_parts(given: Preflight, logs: Path, snapshots: Path, progress: Pr
         config, str(given.model), str(snapshots), str(logs), given.check_tokens, memory=given.rank_memory
     )
     async with (
-        background(lambda: progress.watch(config.stall_seconds)),
+        background(lambda: activity.watch(config.stall_seconds)),
         Samplers(
-            config, given.model, given.placement, logs, snapshots, progress, Restarts(0)
+            config, given.model, given.placement, logs, snapshots, activity, Restarts(0)
         ).open() as sampler,
-        open_learner(setup, given.placement.learner, logs, progress.busy["learner"]) as learner,
+        open_learner(setup, given.placement.learner, logs, activity.busy["learner"]) as learner,
     ):
         first = await learner.versions.receive()
         require_agreement(config, 0, await sampler.load(first.weights))
@@ -86,7 +86,7 @@ async def _try_parts(given: Preflight, logs: Path, snapshots: Path, progress: Pr
         )
         await learner.send(Batch("doctor", samples, last=True))
         published = await learner.versions.receive()
-        mismatch = published.update.fits["doctor"].mismatch
+        mismatch = published.update.stats["doctor"].mismatch
         require_agreement(config, 0, mismatch)
         say("learner", f"one step; its logprobs are within {mismatch:.2g} of the sampler's")
         start = time.perf_counter()

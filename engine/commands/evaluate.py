@@ -27,7 +27,7 @@ from engine.node.precision import fastest_precision, settle_precision
 from engine.node.restarts import Restarts
 from engine.sampling.launch import Samplers
 from engine.store import database
-from engine.support.activity import Progress
+from engine.support.activity import Activity
 from engine.support.concurrency import background
 from sandbox import usable_cores
 
@@ -44,7 +44,9 @@ class Evaluation:
         note: Callable[[str], None],
     ) -> None:
         structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
-        self._model, self._out, self._note = model, out, note
+        self._model = model
+        self._out = out
+        self._note = note
         # A run is asked in the style that it was trained in, and so is its baseline.
         stored = database.read_settings(Path(model)) if model and _is_run(model) else {}
         style = {
@@ -62,7 +64,8 @@ class Evaluation:
             else await self._ask(str(self._model))
         )
         theirs = await self._ask(baseline) if baseline else None
-        results, settings = [], self._config.sandbox
+        results = []
+        settings = self._config.sandbox
         for index, loaded in enumerate(self._suites):
             base = await score(loaded, theirs[index], settings) if theirs else None
             results.append((await score(loaded, ours[index], settings)).figures(base))
@@ -80,18 +83,19 @@ class Evaluation:
         folder = self._folder(name, weights, config, gpus)
         self._note(f"Answers of {name} are kept in {folder}")
         placement = place(config, 0, [gpu.id for gpu in gpus], usable_cores())
-        progress = Progress(0)
-        progress.stage = "evaluating"
-        tokenizer, context = Tokenizer(model, config.selfplay.chat), Shape.read(model).context
+        activity = Activity(0)
+        activity.stage = "evaluating"
+        tokenizer = Tokenizer(model, config.selfplay.chat)
+        context = Shape.read(model).context
         with tempfile.TemporaryDirectory() as scratch:
             samplers = Samplers(
-                config, model, placement, folder, Path(scratch), progress, Restarts(config.max_restarts)
+                config, model, placement, folder, Path(scratch), activity, Restarts(config.max_restarts)
             )
-            async with background(lambda: progress.watch(config.stall_seconds)), samplers.open() as sampler:
+            async with background(lambda: activity.watch(config.stall_seconds)), samplers.open() as sampler:
                 # The built-in sampler starts with the model's own weights.
                 if adapter or config.sampler.backend == "sglang":
                     await sampler.load(Weights(0, str(weights), {}, adapter=adapter is not None))
-                answerer = Answerer(config, tokenizer, context, partial(progress.sample, sampler))
+                answerer = Answerer(config, tokenizer, context, partial(activity.sample, sampler))
                 return [await answerer.answer(loaded, _file(folder, loaded)) for loaded in self._suites]
 
     def _folder(self, name: str, model: Path, config: Config, gpus: Sequence[Gpu]) -> Path:
@@ -99,7 +103,8 @@ class Evaluation:
         weights = [
             (file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in model.glob("*.safetensors")
         ]
-        play, settings = config.selfplay, config.evaluation
+        play = config.selfplay
+        settings = config.evaluation
         sampling = settings.samples, settings.temperature, settings.top_p, settings.max_tokens
         identity = (
             str(model),

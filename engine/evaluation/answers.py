@@ -70,7 +70,8 @@ class Answerer:
 
     async def answer(self, loaded: Loaded, saved: Path | None = None) -> Answers:
         """Adds each answer to `saved` as it comes, and asks for none that is there already."""
-        count, suite = self.config.evaluation.samples, loaded.suite
+        count = self.config.evaluation.samples
+        suite = loaded.suite
         known: dict[tuple[str, str | None], list[str | None]] = defaultdict(list)
         for line in _saved_lines(saved):
             known[str(line.id), line.question].append(line.text)

@@ -57,4 +57,5 @@ def _suite(name: str, hub: str) -> Suite:
     )
 
 
-HUMANEVAL, MBPP = _suite("humaneval+", "evalplus/humanevalplus"), _suite("mbpp+", "evalplus/mbppplus")
+HUMANEVAL = _suite("humaneval+", "evalplus/humanevalplus")
+MBPP = _suite("mbpp+", "evalplus/mbppplus")

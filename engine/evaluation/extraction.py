@@ -21,7 +21,8 @@ def final_part(response: str) -> str:
 def code_blocks(text: str) -> list[str]:
     """A fence may open after other words, and close after code. The last block may be cut off."""
     blocks: list[list[str]] = []
-    inside, indent = False, ""
+    inside = False
+    indent = ""
     for line in text.split("\n"):
         before, fence, after = line.rstrip().rpartition("```")
         if not inside:
@@ -55,7 +56,9 @@ def assertion(response: str) -> tuple[str | None, str | None]:
     text = "".join(code_blocks(final)) or final
     starts = [match.end() for match in re.finditer(r"(?:^|[\s`])assert\b", text)]
     text = (text[starts[-1] :] if starts else text).strip().lstrip("`")[:_LONGEST]
-    depth, sides, start = 0, list[str](), 0
+    depth = 0
+    sides = list[str]()
+    start = 0
     for piece in _PIECES.finditer(text):
         depth += (piece[0] in ("(", "[", "{")) - (piece[0] in (")", "]", "}"))
         ends = not piece[0] or (not depth and piece[0] in ("\n", "`", "#"))

@@ -42,7 +42,8 @@ class Score(Struct):
             # Both met the same problems, so the interval is of the differences problem by problem.
             gains = [ours - theirs for ours, theirs in zip(self.rates(), baseline.rates(), strict=True)]
             margin = _Z * stdev(gains) / math.sqrt(len(gains)) if len(gains) > 1 else 1
-            figures["baseline"], figures["gain"] = _percent(fmean(baseline.rates())), _percent(fmean(gains))
+            figures["baseline"] = _percent(fmean(baseline.rates()))
+            figures["gain"] = _percent(fmean(gains))
             figures["gain_interval"] = [_percent(fmean(gains) + sign * margin) for sign in (-1, 1)]
         return figures
 

@@ -17,7 +17,7 @@ from engine.learning.publishing import Publisher
 from engine.learning.trainer import Trainer
 from engine.messages import LearnerSetup, Order, Report, Stop, Stopped, Trained, Update
 from engine.model.loading import load_model, pick_device
-from engine.node.link import Port, run_child
+from engine.node.link import EngineLink, run_child
 
 _PR_SET_PDEATHSIG = 1
 _PATIENCE = timedelta(days=30)  # The engine's stall watch is the deadline of every wait here.
@@ -28,7 +28,7 @@ class Engine:
 
     def __init__(self) -> None:
         self._group = dist.new_group(backend="gloo", timeout=_PATIENCE)
-        self._port: Port[Order] | None = None if dist.get_rank() else Port(LearnerSetup, Order)
+        self._port: EngineLink[Order] | None = None if dist.get_rank() else EngineLink(LearnerSetup, Order)
         self._orders: deque[Order] = deque()
         self.setup: LearnerSetup = self._share(self._port and self._port.setup)
 
@@ -62,7 +62,8 @@ def main() -> None:
         timeout=_PATIENCE,
     )
     engine = Engine()
-    setup, config = engine.setup, engine.setup.config
+    setup = engine.setup
+    config = engine.setup.config
     if dist.get_world_size() != config.learner.ranks:
         raise AzrError(f"learner.ranks is {config.learner.ranks}, but {dist.get_world_size()} were launched.")
     model = load_model(setup.model, "auto", config.selfplay.longest)

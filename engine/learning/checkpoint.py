@@ -32,8 +32,11 @@ class Checkpoints:
     def __init__(
         self, trainer: Trainer, setup: LearnerSetup, report: Callable[[Saved], None], group: dist.ProcessGroup
     ) -> None:
-        self._trainer, self._report, self._group = trainer, report, group
-        self._folder, self._latest = Path(setup.checkpoints), setup.version
+        self._trainer = trainer
+        self._report = report
+        self._group = group
+        self._folder = Path(setup.checkpoints)
+        self._latest = setup.version
         self._files = PolicyWriter.of(trainer, setup)
         self._writer: Thread | None = None
         if setup.resume:
@@ -50,8 +53,10 @@ class Checkpoints:
             self._writer.join()
         if version == self._latest:
             return
-        self._latest, folder = version, self._folder / f"partial-{version}"
-        state, snapshot = self._trainer.state(), self._trainer.snapshot()
+        self._latest = version
+        folder = self._folder / f"partial-{version}"
+        state = self._trainer.state()
+        snapshot = self._trainer.snapshot()
         # Copying ahead would open a context on the first GPU, from every rank's writing thread.
         writer = FileSystemWriter(folder, per_thread_copy_ahead=0)
         if background:

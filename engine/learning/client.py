@@ -10,19 +10,20 @@ import trio
 
 from engine.messages import Batch, LearnerSetup, Published, Report, Saved, Stop, Trained
 from engine.node.children import Children, python_module
-from engine.node.link import Link
-from engine.node.placement import Seat
+from engine.node.link import ChildLink
+from engine.node.placement import Devices
 from engine.support.activity import Busy
 from engine.support.concurrency import background
 
 _MODULE = "engine.learning"
 
 
-class Ranks:
+class LearnerClient:
     """`versions` opens with the one that the learner starts at. It and `saves` end once it has stopped."""
 
-    def __init__(self, link: Link[Report], busy: Busy) -> None:
-        self._link, self._busy = link, busy
+    def __init__(self, link: ChildLink[Report], busy: Busy) -> None:
+        self._link = link
+        self._busy = busy
         # The schedule bounds both.
         self._published, self.versions = trio.open_memory_channel[Published](math.inf)
         self._saved, self.saves = trio.open_memory_channel[Saved](math.inf)
@@ -53,7 +54,9 @@ class Ranks:
 
 
 @asynccontextmanager
-async def open_learner(setup: LearnerSetup, seat: Seat, logs: Path, busy: Busy) -> AsyncIterator[Ranks]:
+async def open_learner(
+    setup: LearnerSetup, devices: Devices, logs: Path, busy: Busy
+) -> AsyncIterator[LearnerClient]:
     """Raises `Died` if a rank does. Under a launcher, rank 0 must land on this node."""
     settings = setup.config.learner
     async with background() as nursery:
@@ -61,12 +64,13 @@ async def open_learner(setup: LearnerSetup, seat: Seat, logs: Path, busy: Busy) 
         link = await children.link(setup, Report)
         if settings.launcher:
             # torchrun would answer a scheduler's SIGTERM by ending the ranks before they checkpoint.
-            env = seat.env(loopback=False) | {"PET_SIGNALS_TO_HANDLE": "SIGINT,SIGHUP,SIGQUIT"}
-            if seat.gpus:
+            env = devices.env(loopback=False) | {"PET_SIGNALS_TO_HANDLE": "SIGINT,SIGHUP,SIGQUIT"}
+            if devices.gpus:
                 del env["CUDA_VISIBLE_DEVICES"]  # Each node's is the launcher's business.
             await children.start("learner", [*settings.launcher, "-m", _MODULE, link.address], env)
         else:
-            count, rendezvous = settings.ranks or 1, f"file://{setup.snapshots}/ranks-{secrets.token_hex(4)}"
+            count = settings.ranks or 1
+            rendezvous = f"file://{setup.snapshots}/ranks-{secrets.token_hex(4)}"
             for rank in map(str, range(count)):
                 env = {
                     "RANK": rank,
@@ -75,7 +79,7 @@ async def open_learner(setup: LearnerSetup, seat: Seat, logs: Path, busy: Busy) 
                     "AZR_RENDEZVOUS": rendezvous,
                 }
                 name = f"learner-{rank}" if count > 1 else "learner"
-                await children.start(name, [*python_module(_MODULE), link.address], seat.env() | env)
-        ranks = Ranks(link, busy)
+                await children.start(name, [*python_module(_MODULE), link.address], devices.env() | env)
+        ranks = LearnerClient(link, busy)
         nursery.start_soon(ranks.listen)
         yield ranks

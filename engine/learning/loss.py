@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.config import Learner
+from engine.config import LearnerSettings
 from engine.learning.packing import Pack
-from engine.messages import Fit
+from engine.messages import BatchStats
 
 # (logprobs_C, entropy_C, which response tokens they are) -> their part of the loss
 Objective = Callable[[Tensor, Tensor, slice], Tensor]
@@ -19,14 +19,17 @@ _CHUNK_LOGITS = {"cpu": 1 << 23, "cuda": 1 << 28}
 
 
 class ClippedObjective:
-    """The loss on one pack. `sums` gathers the fields of `Fit`."""
+    """The loss on one pack. `sums` gathers the fields of `BatchStats`."""
 
-    def __init__(self, pack: Pack, settings: Learner, start_logprobs_R: Tensor | None) -> None:
-        self._pack, self._settings, self._start_logprobs_R = pack, settings, start_logprobs_R
-        self.sums = torch.zeros(len(Fit.__struct_fields__), device=pack.tokens_T.device)
+    def __init__(self, pack: Pack, settings: LearnerSettings, start_logprobs_R: Tensor | None) -> None:
+        self._pack = pack
+        self._settings = settings
+        self._start_logprobs_R = start_logprobs_R
+        self.sums = torch.zeros(len(BatchStats.__struct_fields__), device=pack.tokens_T.device)
 
     def __call__(self, logprobs_C: Tensor, entropy_C: Tensor, chunk: slice) -> Tensor:
-        pack, settings = self._pack, self._settings
+        pack = self._pack
+        settings = self._settings
         advantages_C = pack.advantages_R[chunk]
         log_ratio_C = logprobs_C - pack.sampled_logprobs_R[chunk]
         ratio_C = log_ratio_C.clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO).exp()

@@ -50,7 +50,8 @@ def split(
     count = ranks * -(-sum(min(size(group), budget) for group in groups) // (budget * ranks))
     while True:
         bins: list[list[Group]] = [[] for _ in range(count)]
-        loads, costs = [0] * count, [0.0] * count
+        loads = [0] * count
+        costs = [0.0] * count
         for group in groups:
             tokens = size(group)
             fitting = [index for index, load in enumerate(loads) if not load or load + tokens <= budget]

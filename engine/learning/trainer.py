@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from engine.config import Config
 from engine.learning.loss import ClippedObjective, Objective, chunked_logprobs, chunked_loss
 from engine.learning.packing import Pack, flops, pack, size, split
-from engine.messages import Batch, CheckText, Fit, Sample, Update
+from engine.messages import Batch, BatchStats, CheckText, Sample, Update
 from engine.model import lora
 from engine.model.loading import Model, blocks, hidden_states, torch_dtype
 from engine.model.memory import has_room
@@ -73,12 +73,12 @@ class Trainer:
         self._masters = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         self._optimizer = self._make_optimizer()
 
-    def accumulate(self, batch: Batch, update: Update) -> Fit:
+    def accumulate(self, batch: Batch, update: Update) -> BatchStats:
         """Adds the batch's gradient, and counts its fit and all ranks' work into `update`."""
         cost = partial(flops, self._shape, self._settings.lora_rank)
         micro_batches = split(batch.samples, self._settings.micro_batch_tokens, self._ranks, cost)
         mine = micro_batches[self._rank :: self._ranks]
-        sums = torch.zeros(len(Fit.__struct_fields__), device=self._device)
+        sums = torch.zeros(len(BatchStats.__struct_fields__), device=self._device)
         for index, groups in enumerate(mine, 1):
             # With room, weights stay gathered and gradients stay local until a step's last pass.
             communicate = not self._roomy or (batch.last and index == len(mine))
@@ -94,8 +94,8 @@ class Trainer:
         responses = sum(len(sample.tokens) for sample in batch.samples)
         update.tokens += sum(map(size, chain(*micro_batches)))
         update.flops += sum(map(cost, chain(*micro_batches)))
-        update.fits[batch.name] = Fit(loss, *(total / responses for total in totals))
-        return update.fits[batch.name]
+        update.stats[batch.name] = BatchStats(loss, *(total / responses for total in totals))
+        return update.stats[batch.name]
 
     def step(self) -> float | None:
         """Returns the gradient's norm. If that is not finite, the update is skipped and this gives None."""

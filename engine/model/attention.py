@@ -30,7 +30,9 @@ class Causal:
         keys: Sequence[int] | None = None,
         key_index: Tensor | None = None,
     ) -> None:
-        self._queries, self._keys, self._key_index = list(queries), list(keys or queries), key_index
+        self._queries = list(queries)
+        self._keys = list(keys or queries)
+        self._key_index = key_index
         self._starts = [
             torch.tensor([0, *accumulate(sizes)], dtype=torch.int32, device=device)
             for sizes in (self._queries, self._keys)
@@ -38,7 +40,8 @@ class Causal:
 
     def __call__(self, _layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         if self._key_index is not None:
-            key, value = key.index_select(0, self._key_index), value.index_select(0, self._key_index)
+            key = key.index_select(0, self._key_index)
+            value = value.index_select(0, self._key_index)
         if query.is_cuda and query.dtype == torch.bfloat16:
             return self._flash(query, key, value, scale)
         runs = zip(query.split(self._queries), key.split(self._keys), value.split(self._keys), strict=True)
@@ -58,7 +61,9 @@ class Causal:
 
 
 def _attend_run(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-    (T, H, D), (S, K, _), dtype = query.shape, key.shape, query.dtype
+    T, H, D = query.shape
+    S, K, _ = key.shape
+    dtype = query.dtype
     if dtype == torch.bfloat16 and T * S in _PLAIN_PAIRS:
         query_KXD = query.reshape(T, K, -1, D).permute(1, 2, 0, 3).reshape(K, -1, D)
         probs_KXS = _Probabilities.apply(query_KXD, key.transpose(0, 1).contiguous(), T, scale or D**-0.5)  # type: ignore[no-untyped-call]

@@ -9,13 +9,13 @@ import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 
-from engine.config import Learner
+from engine.config import LearnerSettings
 from engine.model.loading import Model, blocks
 
 _ADAPTER = "default"  # PEFT's name for a model's only adapter
 
 
-def adapter_config(model: Model, settings: Learner) -> peft.LoraConfig:
+def adapter_config(model: Model, settings: LearnerSettings) -> peft.LoraConfig:
     """Adapters on every linear layer of the model's blocks."""
     linear_layers = {
         name.rpartition(".")[2]

@@ -24,7 +24,8 @@ class Shape(Struct, frozen=True):
     @classmethod
     def of(cls, config: dict[str, Any]) -> Self:
         """From the contents of a model's config.json."""
-        hidden, heads = config["hidden_size"], config["num_attention_heads"]
+        hidden = config["hidden_size"]
+        heads = config["num_attention_heads"]
         return cls(
             config["num_hidden_layers"],
             hidden,

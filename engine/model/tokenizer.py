@@ -43,7 +43,8 @@ class Tokenizer:
         self.chat = False
         if template and chat is not False:
             head, _, self._tail = _render(template, special).partition(_SLOT)
-            self._head_ids, self._tail_ids = self._ids(head, False), self._ids(self._tail, False)
+            self._head_ids = self._ids(head, False)
+            self._tail_ids = self._ids(self._tail, False)
             # Base models may ship a template too, but they do not end a turn with the token they stop at.
             self.chat = chat or not self.end_ids.isdisjoint(self._tail_ids)
         self._tokenizer.encode_special_tokens = True

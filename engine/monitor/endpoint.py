@@ -10,12 +10,14 @@ from urllib.parse import urlsplit
 from prometheus_client import CollectorRegistry, MetricsHandler
 from prometheus_client.registry import Collector
 
-from engine.config import Metrics
+from engine.config import MetricsSettings
 from engine.errors import AzrError
 
 
 @contextmanager
-def serve_metrics(settings: Metrics, collector: Collector, servers: Mapping[str, str]) -> Iterator[str]:
+def serve_metrics(
+    settings: MetricsSettings, collector: Collector, servers: Mapping[str, str]
+) -> Iterator[str]:
     """Yields the URL. `servers` may change meanwhile."""
 
     class Handler(MetricsHandler):

@@ -14,9 +14,10 @@ from prometheus_client.registry import Collector
 from engine.config import Config
 from engine.node.gpus import Gpu
 from engine.selfplay.judge import Reason
-from engine.support.activity import PARTS, Progress, bottleneck
+from engine.support.activity import PARTS, Activity, bottleneck
 
-_KIND, _BATCH = ("kind",), ("kind", "role")
+_KIND = ("kind",)
+_BATCH = ("kind", "role")
 # Gauges of the last step: name, the summary's field, labels, help.
 _LAST_STEP = (
     ("step_duration_seconds", "seconds", (), "Time that the last step took."),
@@ -63,17 +64,15 @@ class Metrics(Collector):
         config: Config,
         kinds: Sequence[str],
         categories: Sequence[str],
-        progress: Progress,
+        activity: Activity,
         restarts: Mapping[str, int],
         gpus: Sequence[Gpu],
     ) -> None:
-        self._config, self._kinds, self._progress, self._restarts, self._gpus = (
-            config,
-            kinds,
-            progress,
-            restarts,
-            gpus,
-        )
+        self._config = config
+        self._kinds = kinds
+        self._activity = activity
+        self._restarts = restarts
+        self._gpus = gpus
         self._last: dict[str, Any] = {}
         self._last_time = time.time()
         self._totals: Counter[str] = Counter()
@@ -89,22 +88,27 @@ class Metrics(Collector):
     def observe(self, summary: dict[str, Any]) -> None:
         # A reason that did not occur is a 0, not a gap.
         rejections = {kind: dict.fromkeys(Reason, 0) | seen for kind, seen in summary["rejections"].items()}
-        self._last, self._last_time = summary | {"rejections": rejections}, time.time()
+        self._last = summary | {"rejections": rejections}
+        self._last_time = time.time()
         self._totals.update(trained=summary["trained_tokens"], skipped=summary["grad_norm"] is None)
 
     @contextmanager
     def sandbox_job(self) -> Iterator[None]:
         start = time.perf_counter()
-        with self._progress.busy["sandbox"]:
+        with self._activity.busy["sandbox"]:
             yield
         self._jobs.observe(time.perf_counter() - start)
 
     def collect(self) -> Iterator[Metric]:
-        progress, last, shares = self._progress, self._last, self._progress.shares()
+        activity = self._activity
+        last = self._last
+        shares = self._activity.shares()
         for name, field, labels, line in _LAST_STEP:
             yield _family(name, line, last.get(field), labels)
-        box, size, slowest = progress.busy["sandbox"], self._config.selfplay.batch_size, bottleneck(shares)
-        fill = {kind: progress.finished.get((progress.steps_done, kind), 0) / size for kind in self._kinds}
+        box = activity.busy["sandbox"]
+        size = self._config.selfplay.batch_size
+        slowest = bottleneck(shares)
+        fill = {kind: activity.finished.get((activity.steps_done, kind), 0) / size for kind in self._kinds}
         scores = dict(self.scores)
         yield _family(
             "fresh_mismatch_nats",
@@ -112,23 +116,23 @@ class Metrics(Collector):
             {self._config.dtype: last.get("fresh_mismatch")},
             ["precision"],
         )
-        yield _family("steps_finished", "Steps finished.", progress.steps_done)
-        yield _family("steps_planned", "Steps that the run is to take.", progress.steps)
+        yield _family("steps_finished", "Steps finished.", activity.steps_done)
+        yield _family("steps_planned", "Steps that the run is to take.", activity.steps)
         yield _family("last_step_timestamp_seconds", "When the last step finished.", self._last_time)
         yield _family("busy_ratio", "Share of recent time that a part had work.", shares, ["part"])
         yield _family(
             "bottleneck", "1 for the part that limits the run.", {p: p == slowest for p in PARTS}, ["part"]
         )
-        yield _family("open_episodes", "Episodes in each stage.", dict(progress.episodes), ["stage"])
+        yield _family("open_episodes", "Episodes in each stage.", dict(activity.episodes), ["stage"])
         yield _family("batch_fill_ratio", "Finished share of the next step's episodes.", fill, _KIND)
         yield _family("sandbox_queued_jobs", "Jobs that wait for a slot.", max(0, box.inside - box.capacity))
         yield _family("evaluation_pass_ratio", "pass@1 at the last evaluation.", scores, ["suite"])
-        yield _family("sampled_tokens_total", "Tokens sampled.", progress.tokens)
+        yield _family("sampled_tokens_total", "Tokens sampled.", activity.tokens)
         yield _family("trained_tokens_total", "Tokens that the learner ran.", self._totals["trained"])
         yield _family(
             "skipped_updates_total", "Updates with a gradient that was not finite.", self._totals["skipped"]
         )
-        yield _family("retries_total", "Requests sent again.", progress.retries)
+        yield _family("retries_total", "Requests sent again.", activity.retries)
         yield _family("restarts_total", "Parts started again.", {"learner": 0, **self._restarts}, ["part"])
         yield _family("flags_total", "Responses flagged.", dict(self.flags), ["category"])
         yield from self._jobs.collect()

@@ -19,7 +19,8 @@ from engine.store.listing import list_rows
 
 Summary = dict[str, Any]
 _COLOURS = ("#2563eb", "#ea580c", "#16a34a", "#9333ea", "#dc2626", "#0891b2", "#a16207", "#db2777")
-_FLAGS_SHOWN, _EXAMPLES_OF_A_KIND = 20, 2
+_FLAGS_SHOWN = 20
+_EXAMPLES_OF_A_KIND = 2
 
 
 def _role(field: str, role: str) -> Callable[[Summary], dict[str, float]]:
@@ -51,8 +52,10 @@ _CURVES: dict[str, list[tuple[str, str, Callable[[Summary], dict[str, float]]]]]
 
 class _Run:
     def __init__(self, path: Path, name: str) -> None:
-        self.path, self.name = path, name
-        self.steps, self.settings = database.read_steps(path), database.read_settings(path)
+        self.path = path
+        self.name = name
+        self.steps = database.read_steps(path)
+        self.settings = database.read_settings(path)
         if not self.steps:
             raise AzrError(f"{path} has not finished a step yet.")
         self.seconds = sum(step["seconds"] for step in self.steps)
@@ -136,7 +139,8 @@ def _evaluation_chart(runs: Sequence[_Run]) -> dict[str, Any]:
 
 
 def _time_chart(runs: Sequence[_Run]) -> dict[str, Any]:
-    parts, traces = list(runs[0].steps[0]["busy_seconds"]), []
+    parts = list(runs[0].steps[0]["busy_seconds"])
+    traces = []
     for run, colour in zip(runs, cycle(_COLOURS if runs[1:] else ["#334155"])):
         shares = [sum(step["busy_seconds"][part] for step in run.steps) / run.seconds for part in parts]
         traces.append(

@@ -10,12 +10,13 @@ from rich.table import Table
 from rich.text import Text
 
 from engine.monitor.lines import printable, step_line
-from engine.support.activity import Progress, bottleneck
+from engine.support.activity import Activity, bottleneck
 
 
 class Terminal:
-    def __init__(self, progress: Progress) -> None:
-        self._progress, self._start = progress, time.monotonic()
+    def __init__(self, activity: Activity) -> None:
+        self._activity = activity
+        self._start = time.monotonic()
         self._console = Console(markup=False, highlight=False, emoji=False)
         self._live = Live(
             console=self._console, get_renderable=self._bar, refresh_per_second=2, transient=True
@@ -40,14 +41,14 @@ class Terminal:
         return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
 
     def _bar(self) -> RenderableType:
-        progress = self._progress
+        activity = self._activity
         bar = Table.grid(padding=(0, 2))
         bar.add_row(
             Text(self._elapsed(), "dim"),
-            progress.stage,
-            ProgressBar(progress.steps, progress.steps_done, width=16),
-            f"{progress.steps_done}/{progress.steps}",
-            f"{progress.episodes_open} episodes open",
-            Text(f"limited by {bottleneck(progress.shares())}" * (progress.stage == "training"), "dim"),
+            activity.stage,
+            ProgressBar(activity.steps, activity.steps_done, width=16),
+            f"{activity.steps_done}/{activity.steps}",
+            f"{activity.episodes_open} episodes open",
+            Text(f"limited by {bottleneck(activity.shares())}" * (activity.stage == "training"), "dim"),
         )
         return bar

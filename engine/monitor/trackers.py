@@ -17,7 +17,9 @@ Track = Callable[[int, dict[str, Any]], None]
 @contextmanager
 def open_trackers(config: Config, run: Path, first_step: int) -> Iterator[Track]:
     """A resumed run carries on in the same place."""
-    settings, board, session = config.metrics, None, None
+    settings = config.metrics
+    board = None
+    session = None
     with ExitStack() as stack:
         if settings.tensorboard:
             writer = require("tensorboardX", "tensorboard").SummaryWriter

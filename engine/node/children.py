@@ -13,7 +13,7 @@ from typing import Any
 import trio
 
 from engine.errors import Died
-from engine.node.link import Link
+from engine.node.link import ChildLink
 
 # Leaves a watcher in the child's process group, which kills the group once the engine's end of its standard
 # input closes. The kernel closes it however the engine dies, and this reaches grandchildren too. SIGTERM is
@@ -30,14 +30,15 @@ class Children:
     """Starts processes that live as long as `nursery`. Each writes to a file of its own in `logs`."""
 
     def __init__(self, nursery: trio.Nursery, logs: Path) -> None:
-        self._nursery, self._logs = nursery, logs
+        self._nursery = nursery
+        self._logs = logs
 
     async def start(self, name: str, command: Sequence[str], env: Mapping[str, str]) -> None:
         await self._nursery.start(self._supervise, name, command, env)
 
-    async def link(self, setup: object, incoming: Any) -> Link[Any]:
-        """For a child that opens a `Port`, and is given the link's address as its argument."""
-        link: Link[Any] = Link(incoming)
+    async def link(self, setup: object, incoming: Any) -> ChildLink[Any]:
+        """For a child that opens a `EngineLink`, and is given the link's address as its argument."""
+        link: ChildLink[Any] = ChildLink(incoming)
         await self._nursery.start(link.hold, setup)
         return link
 

@@ -24,7 +24,7 @@ def _frame(message: object) -> bytes:
     return _LENGTH.pack(len(body)) + body
 
 
-class Link(Generic[T]):
+class ChildLink(Generic[T]):
     """The engine's end, which works while a task runs `hold`. Any task may send; one receives.
 
     A broken link only waits, because the child's supervisor is about to report why it broke.
@@ -92,7 +92,7 @@ class Link(Generic[T]):
         return taken
 
 
-class Port(Generic[T]):
+class EngineLink(Generic[T]):
     """The child's end. Any thread may send. What `inbox` can hold is bounded by the schedule."""
 
     def __init__(self, setup: type, incoming: Any) -> None:

@@ -20,7 +20,7 @@ _LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
 @dataclass
-class Seat:
+class Devices:
     """Where one process runs. `gpus` is empty on the CPU."""
 
     gpus: Sequence[str]
@@ -45,15 +45,16 @@ class Seat:
 
 @dataclass
 class Placement:
-    """A seat for each sampler that azr starts, and one that this node's learner ranks have in common."""
+    """A devices for each sampler that azr starts, and one that this node's learner ranks have in common."""
 
-    samplers: list[Seat]
-    learner: Seat
+    samplers: list[Devices]
+    learner: Devices
 
 
 def place(config: Config, ranks: int, gpus: Sequence[str], cores: int) -> Placement:
     """The learner's ranks take the last GPUs, and the samplers the rest. With none left, they share."""
-    sampler, width = config.sampler, config.sampler.tensor_parallel or 1
+    sampler = config.sampler
+    width = config.sampler.tensor_parallel or 1
     if ranks > len(gpus) > 0 and not config.learner.launcher:
         raise AzrError(f"learner.ranks is {ranks}, but only {len(gpus)} GPUs are visible. Lower it.")
     spare = gpus[: max(0, len(gpus) - ranks)]
@@ -76,9 +77,11 @@ def place(config: Config, ranks: int, gpus: Sequence[str], cores: int) -> Placem
         )
     threads = sampler.threads or max(1, (cores // 2 if ranks else cores) // max(1, count))
     samplers = [
-        Seat((spare or gpus)[index * width : (index + 1) * width], threads, shared=bool(gpus) and not spare)
+        Devices(
+            (spare or gpus)[index * width : (index + 1) * width], threads, shared=bool(gpus) and not spare
+        )
         for index in range(count)
     ]
     return Placement(
-        samplers, Seat(gpus[len(spare) :], config.learner.threads or max(1, cores // 2 // max(1, ranks)))
+        samplers, Devices(gpus[len(spare) :], config.learner.threads or max(1, cores // 2 // max(1, ranks)))
     )

@@ -12,11 +12,15 @@ from engine.model.shape import Shape
 from engine.node.gpus import Card
 
 # Assumptions, none of them measured here: the shares of a datasheet's figures that real kernels reach,
-_BANDWIDTH_SHARE, _FLOPS_SHARE, LEARNER_MFU = 0.8, 0.6, 0.4
+_BANDWIDTH_SHARE = 0.8
+_FLOPS_SHARE = 0.6
+LEARNER_MFU = 0.4
 # the seconds that an all-reduce takes to start, and that a server's own code spends on a token,
-_ALL_REDUCE, _HOST = 10e-6, 5e-6
+_ALL_REDUCE = 10e-6
+_HOST = 5e-6
 # and the bytes a second of an all-reduce, and of a copy of the weights.
-_LINK, _COPY = 200e9, 10e9
+_LINK = 200e9
+_COPY = 10e9
 # The balance of one core. Only its proportions matter, since a plan for a CPU is scaled to a past run.
 CORE = Card(math.inf, 400e9, 15e9)
 
@@ -77,10 +81,13 @@ class ServerCosts(Struct):
 
 
 def server_costs(config: Config, hardware: Hardware, memory_share: float = USABLE) -> ServerCosts:
-    shape, card, width = hardware.shape, hardware.card, config.sampler.tensor_parallel or 1
+    shape = hardware.shape
+    card = hardware.card
+    width = config.sampler.tensor_parallel or 1
     byte = hardware.slowdown / (width * _BANDWIDTH_SHARE * card.bandwidth)
     flop = hardware.slowdown / (width * _FLOPS_SHARE * card.flops)
-    weights, reductions = model_bytes(shape, config), (width > 1) * 2 * shape.layers
+    weights = model_bytes(shape, config)
+    reductions = (width > 1) * 2 * shape.layers
     # Spare GPUs hold copies of a key head.
     token = config.value_bytes * shape.cached_values * max(1, width / shape.key_heads)
     exchange = reductions * 2 * shape.hidden / _LINK

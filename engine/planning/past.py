@@ -20,7 +20,8 @@ _FITTING_ROUNDS = 3
 def learn_from(run: Path, hardware: Hardware) -> tuple[Hardware, Workload]:
     """The learner's rate is read off. A sampler's times are scaled until a replay is as busy as the run."""
     past = config_file.build({k: v for k, v in database.read_settings(run).items() if v is not None})
-    sampler, ranks = past.sampler, past.learner.ranks or 1
+    sampler = past.sampler
+    ranks = past.learner.ranks or 1
     steps = database.read_steps(run)
     # In the first steps the pipeline fills, and in the last it drains.
     steps = steps[1 : len(steps) - past.max_lag][-_RECENT_STEPS:]

@@ -57,7 +57,8 @@ def make_plan(
         Simulation(replace(config, max_lag=config.max_lag + more), hardware, workload).run()
         for more in (1, 2)
     ]
-    play, more_samples = config.selfplay, None
+    play = config.selfplay
+    more_samples = None
     if best.learner_busy < 1 / _WORTHWHILE and 2 * play.solver_samples <= play.probes:
         doubled = replace(config, selfplay=replace(play, solver_samples=2 * play.solver_samples))
         more_samples = Simulation(doubled, hardware, workload).run()
@@ -78,7 +79,8 @@ def _gather(
         raise AzrError(f"azr has no figures for the card {name}.{suggest(name, list(CARDS))}")
     visible = [] if config.device == "cpu" else visible_gpus()
     if like and not (visible or count or name or any(step["mfu"] for step in database.read_steps(like))):
-        hardware, basis = Hardware(shape, CORE, 0, CORE.flops), "CPU"
+        hardware = Hardware(shape, CORE, 0, CORE.flops)
+        basis = "CPU"
     else:
         card = CARDS[name] if name else (visible[0].card if visible else None) or CARDS["H100"]
         hardware = Hardware(shape, card, count or len(visible) or 8, LEARNER_MFU * card.flops)

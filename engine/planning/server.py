@@ -36,12 +36,16 @@ class ModelServer:
     url = "simulated"
 
     def __init__(self, costs: ServerCosts, lengths: Callable[[Request], list[int]], tally: Tally) -> None:
-        self._costs, self._lengths, self._tally = costs, lengths, tally
-        self._numbers, self._wake = count(), trio.Event()
+        self._costs = costs
+        self._lengths = lengths
+        self._tally = tally
+        self._numbers = count()
+        self._wake = trio.Event()
         self._waiting: list[_Job] = []
         self._rows: list[tuple[float, int, _Job]] = []  # the pass after which each ends, and its length
         self._passes = self._held = self._read = self._shared = 0.0
-        self._version, self._loading = 0, list[tuple[int, trio.Event]]()
+        self._version = 0
+        self._loading = list[tuple[int, trio.Event]]()
 
     async def answers(self, route: str) -> bool:
         return True
@@ -73,7 +77,8 @@ class ModelServer:
                 await self._wake.wait()
 
     async def _sync(self) -> None:
-        costs, (version, loaded) = self._costs, self._loading.pop()
+        costs = self._costs
+        version, loaded = self._loading.pop()
         await trio.sleep(costs.sync)
         self._version = version
         loaded.set()
@@ -86,13 +91,15 @@ class ModelServer:
         tokens = 0
         while self._waiting:
             job = self._waiting[0]
-            need, rows = job.prompt + sum(job.lengths), len(self._rows) + len(job.lengths)
+            need = job.prompt + sum(job.lengths)
+            rows = len(self._rows) + len(job.lengths)
             if self._rows and (
                 self._held + need > self._costs.cache_tokens or rows > self._costs.max_running
             ):
                 break
             heapq.heappop(self._waiting)
-            job.running, job.version = len(job.lengths), self._version
+            job.running = len(job.lengths)
+            job.version = self._version
             for length in job.lengths:
                 heapq.heappush(self._rows, (self._passes + length, length, job))
             self._held += need
@@ -103,8 +110,11 @@ class ModelServer:
 
     async def _decode(self) -> None:
         """Runs until the next sample ends, or something arrives."""
-        costs, rows, end = self._costs, len(self._rows), self._rows[0][0]
-        passes, start = end - self._passes, trio.current_time()
+        costs = self._costs
+        rows = len(self._rows)
+        end = self._rows[0][0]
+        passes = end - self._passes
+        start = trio.current_time()
         marginal = rows * costs.row + (self._read + rows * passes / 2) * costs.cached
         with trio.move_on_after(passes * (costs.fixed + marginal)) as finished:
             await self._wake.wait()

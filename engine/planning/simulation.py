@@ -25,7 +25,7 @@ from engine.selfplay.episode import Episode, Game
 from engine.selfplay.judge import Reason, Rejected
 from engine.selfplay.prompts import Form
 from engine.selfplay.task import IDENTITY, Kind, Task
-from engine.support.activity import Progress
+from engine.support.activity import Activity
 from engine.support.concurrency import background
 
 _SANDBOX_SECONDS = 0.02
@@ -72,19 +72,26 @@ class Simulation:
         self._config = replace(
             config, steps=self._measured + 2 * self._wave, selfplay=play, rewards=Rewards()
         )
-        self._hardware, self._workload, self._schedule = hardware, workload, schedule
+        self._hardware = hardware
+        self._workload = workload
+        self._schedule = schedule
         self._costs = costs or server_costs(config, hardware)
         self._batches = [f"{kind}/{role}" for kind in play.kinds for role in ("propose", "solve")]
-        self._rng, self._tally = Random(config.seed), Tally()
+        self._rng = Random(config.seed)
+        self._tally = Tally()
         self._marks: list[tuple[float, ...]] = []
         self._outcomes: list[Outcome] = []
 
     def run(self) -> Prediction:
         trio.run(self._main, clock=MockClock(autojump_threshold=0))
-        config, costs, span = self._config, self._costs, slice(self._wave, self._wave + self._measured)
-        first, last = self._marks[span.start - 1], self._marks[span.stop - 1]
+        config = self._config
+        costs = self._costs
+        span = slice(self._wave, self._wave + self._measured)
+        first = self._marks[span.start - 1]
+        last = self._marks[span.stop - 1]
         seconds, sampler, syncing = ((b - a) / self._measured for a, b in zip(first, last, strict=True))
-        servers, batches = config.sampler.servers or 1, len(config.selfplay.kinds) * 2
+        servers = config.sampler.servers or 1
+        batches = len(config.selfplay.kinds) * 2
         work = self._tally.work / config.steps / servers
         learner = fmean(outcome.update.busy_seconds for outcome in self._outcomes[span])
         chain = fmean(
@@ -104,7 +111,7 @@ class Simulation:
             sampler_busy=sampler / seconds,
             saturation=work / seconds,
             sync_loss=syncing / servers / seconds,
-            sampled_tokens=self._progress.tokens / config.steps,
+            sampled_tokens=self._activity.tokens / config.steps,
             trained_samples=sum(len(batch.rollouts) for batch in trained),
         )
 
@@ -121,8 +128,9 @@ class Simulation:
         await self._inbox.send(batch)
 
     async def _main(self) -> None:
-        config, stand_in = self._config, cast(Any, self)
-        self._progress = progress = Progress(config.steps, trio.current_time)
+        config = self._config
+        stand_in = cast(Any, self)
+        self._activity = activity = Activity(config.steps, trio.current_time)
         self._inbox, inbox = trio.open_memory_channel[Batch](math.inf)
         published, self.versions = trio.open_memory_channel[Published](math.inf)
         servers = [
@@ -135,10 +143,10 @@ class Simulation:
 
         async def record(outcome: Outcome) -> None:
             self._outcomes.append(outcome)
-            self._marks.append((trio.current_time(), progress.busy["sampler"].seconds(), self._tally.syncing))
+            self._marks.append((trio.current_time(), activity.busy["sampler"].seconds(), self._tally.syncing))
 
         kinds = {name: self._kind(name) for name in config.selfplay.kinds}
-        game = Game(config.selfplay, stand_in, stand_in, partial(progress.sample, fleet), ())
+        game = Game(config.selfplay, stand_in, stand_in, partial(activity.sample, fleet), ())
         buffers = Buffers(config, dict.fromkeys(kinds, (IDENTITY,)))
         tasks: list[Any] = [
             *(server.run for server in servers),
@@ -146,16 +154,19 @@ class Simulation:
         ]
         async with background(*tasks, partial(self._learn, inbox, published)):
             await fleet.load(Weights(0, "", {}))
-            await self._schedule(config, kinds, game, buffers, fleet, self, record, progress).run()
+            await self._schedule(config, kinds, game, buffers, fleet, self, record, activity).run()
 
     async def _learn(
         self, inbox: trio.MemoryReceiveChannel[Batch], published: trio.MemorySendChannel[Published]
     ) -> None:
-        shape, rate = self._hardware.shape, self._hardware.learner_flops * (self._config.learner.ranks or 1)
+        shape = self._hardware.shape
+        rate = self._hardware.learner_flops * (self._config.learner.ranks or 1)
         for version in range(1, self._config.steps + 1):
-            update, last = Update(), False
+            update = Update()
+            last = False
             while not last:
-                batch, groups = await inbox.receive(), defaultdict(list)
+                batch = await inbox.receive()
+                groups = defaultdict(list)
                 for sample in batch.samples:
                     groups[id(sample.prompt), len(sample.prompt)].append(len(sample.tokens))
                 seconds = (
@@ -165,7 +176,8 @@ class Simulation:
                     )
                     / rate
                 )
-                update.busy_seconds, last = update.busy_seconds + seconds, batch.last
+                update.busy_seconds = update.busy_seconds + seconds
+                last = batch.last
                 await trio.sleep(seconds)
             await trio.sleep(copy_seconds(shape, self._config))
             await published.send(Published(Weights(version, "", {}), update))
@@ -186,15 +198,14 @@ class Simulation:
         return Kind(name=name, propose={"compact": propose}, solve={"compact": solve}, grade=grade, run=run)
 
     def _lengths(self, request: Request) -> list[int]:
-        batch, rng = self._batches[request.prompt[0] // _BATCH_STRIDE], Random(request.seed)
+        batch = self._batches[request.prompt[0] // _BATCH_STRIDE]
+        rng = Random(request.seed)
         return [min(self._workload.response(batch, rng), request.max_tokens) for _ in range(request.n)]
 
     def _alone(self, episode: Episode) -> float:
         """The seconds that an episode's proposal and its longest probe would take on an idle server."""
-        costs, longest = (
-            self._costs,
-            max(episode.solutions, key=lambda rollout: len(rollout.completion.tokens)),
-        )
+        costs = self._costs
+        longest = max(episode.solutions, key=lambda rollout: len(rollout.completion.tokens))
         chain = [longest, episode.proposal.rollout] if episode.proposal else [longest]
         sizes = [(len(rollout.prompt), len(rollout.completion.tokens)) for rollout in chain]
         return sum(

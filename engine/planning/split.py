@@ -23,7 +23,8 @@ def with_split(config: Config, ranks: int, servers: int | None, width: int | Non
 
 def settle_split(config: Config, shape: Shape, gpus: Sequence[Gpu]) -> Config:
     """The config with `learner.ranks` set and, where that was left open, the servers' width too."""
-    sampler, ranks = config.sampler, config.learner.ranks
+    sampler = config.sampler
+    ranks = config.learner.ranks
     if ranks or len(gpus) < 2:
         ranks = ranks or 1
     elif sampler.urls or sampler.backend == "builtin":
@@ -59,7 +60,9 @@ def rank_splits(config: Config, hardware: Hardware, workload: Workload) -> list[
 
 
 def _splits(config: Config, hardware: Hardware) -> Iterator[Config]:
-    sampler, shape, longest = config.sampler, hardware.shape, config.selfplay.longest
+    sampler = config.sampler
+    shape = hardware.shape
+    longest = config.selfplay.longest
     widths = [sampler.tensor_parallel] if sampler.tensor_parallel else _WIDTHS
     for width in widths if sampler.backend == "sglang" else [1]:
         for ranks in [config.learner.ranks] if config.learner.ranks else range(1, hardware.gpus):

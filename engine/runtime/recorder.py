@@ -19,7 +19,7 @@ from engine.selfplay.seeding import Seeded
 from engine.store.rows import rollout_rows
 from engine.store.run_dir import RunDir
 from engine.store.summary import summarize
-from engine.support.activity import Progress, bottleneck
+from engine.support.activity import Activity, bottleneck
 
 log = structlog.get_logger()
 
@@ -30,7 +30,7 @@ class Recorder:
 
     given: Preflight
     directory: RunDir
-    progress: Progress
+    activity: Activity
     metrics: Metrics
     track: Track
     halt: Callable[[str], None]
@@ -39,16 +39,17 @@ class Recorder:
         self._heed(await trio.to_thread.run_sync(self._store, seeded, {}))
 
     async def step(self, outcome: Outcome) -> None:
-        peak, update = self.given.peak_flops, outcome.update
+        peak = self.given.peak_flops
+        update = outcome.update
         summary: dict[str, Any] = {
             "precision": self.given.config.dtype,
-            "busy_seconds": self.progress.end_step(),
-            "bottleneck": bottleneck(self.progress.shares()),
-            "samplers": len(self.progress.servers) or 1,
+            "busy_seconds": self.activity.end_step(),
+            "bottleneck": bottleneck(self.activity.shares()),
+            "samplers": len(self.activity.servers) or 1,
             "mfu": peak and update.flops / update.busy_seconds / peak,
         }
         flags = await trio.to_thread.run_sync(self._store, outcome, summary)
-        self.progress.steps_done = outcome.step + 1
+        self.activity.steps_done = outcome.step + 1
         self.metrics.observe(summary)
         log.info("step", **summary)
         self._heed(flags)
@@ -58,10 +59,10 @@ class Recorder:
         config = self.given.config
         if not self.given.suites or (version % config.evaluation.every and version < config.steps):
             return
-        with self.progress.busy["evaluation"]:
+        with self.activity.busy["evaluation"]:
             results = [
                 (
-                    await score(loaded, await answerer.answer(loaded), config.sandbox, self.progress.tick)
+                    await score(loaded, await answerer.answer(loaded), config.sandbox, self.activity.tick)
                 ).figures()
                 for loaded in self.given.suites
             ]

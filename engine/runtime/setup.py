@@ -47,7 +47,7 @@ class Preflight:
         self.config = settle_split(settle_precision(config, self.gpus), self.shape, self.gpus)
         self.ranks = self.config.learner.ranks or 1
         self.placement = place(self.config, self.ranks, [gpu.id for gpu in self.gpus], usable_cores())
-        share = 1 - SAMPLER_SHARE * any(seat.shared for seat in self.placement.samplers)
+        share = 1 - SAMPLER_SHARE * any(devices.shared for devices in self.placement.samplers)
         self.rank_memory = share * min((gpu.memory for gpu in self.gpus), default=math.inf)
         self._check_memory(self.rank_memory)
         self.in_memory = fit_in_memory(self.config, self.shape)

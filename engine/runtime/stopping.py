@@ -7,7 +7,7 @@ import structlog
 import trio
 
 from engine.errors import Interrupted
-from engine.support.activity import Progress
+from engine.support.activity import Activity
 
 log = structlog.get_logger()
 
@@ -17,8 +17,9 @@ FLAGGED = 3  # the exit status after a flag has stopped the run
 class Stopping:
     """While steps are running, a stop waits for a checkpoint. At any other time there is nothing to save."""
 
-    def __init__(self, progress: Progress, run: object) -> None:
-        self._progress, self._run = progress, run
+    def __init__(self, activity: Activity, run: object) -> None:
+        self._activity = activity
+        self._run = run
         self.event = trio.Event()
         self._cause: tuple[str, int] | None = None
 
@@ -26,9 +27,9 @@ class Stopping:
         if self._cause is None:
             self._cause = cause, status
             self.event.set()
-            if self._progress.stage != "training":
+            if self._activity.stage != "training":
                 self.check("before training")
-            self._progress.stage = "stopping"
+            self._activity.stage = "stopping"
             log.info("checkpointing before the stop; Ctrl-C skips that")
 
     def check(self, when: str) -> None:

@@ -14,7 +14,7 @@ import trio
 from engine.config import Config
 from engine.errors import Died, first
 from engine.evaluation.answers import Answerer
-from engine.learning.client import Ranks, open_learner
+from engine.learning.client import LearnerClient, open_learner
 from engine.messages import LearnerSetup, Weights
 from engine.monitor.endpoint import serve_metrics
 from engine.monitor.logs import logging_to
@@ -36,7 +36,7 @@ from engine.selfplay.episode import Game
 from engine.selfplay.judge import Judge
 from engine.selfplay.seeding import seed_buffers
 from engine.store.run_dir import open_run
-from engine.support.activity import Progress
+from engine.support.activity import Activity
 from engine.support.concurrency import Level, background, each, until
 from sandbox import PURE_MODULES, open_sandbox
 
@@ -50,16 +50,17 @@ class Run:
 
     def __init__(self, config: Config, path: Path) -> None:
         self.given = given = Preflight(config)
-        self.config, self._path = given.config, path
-        self.progress = Progress(config.steps)
-        self.progress.busy["sandbox"].capacity = config.sandbox.slots
+        self.config = given.config
+        self._path = path
+        self.activity = Activity(config.steps)
+        self.activity.busy["sandbox"].capacity = config.sandbox.slots
         self._restarts = Restarts(config.max_restarts)
-        self._stopping = Stopping(self.progress, path)
+        self._stopping = Stopping(self.activity, path)
         self.metrics = Metrics(
             config,
             list(given.kinds),
             given.screen.categories,
-            self.progress,
+            self.activity,
             self._restarts.total,
             given.gpus,
         )
@@ -72,14 +73,14 @@ class Run:
                 directory.checkpoints.tidy()
                 print(f"{self._path} has finished {directory.version} steps. To go on, raise steps.")
                 return
-            url = stack.enter_context(serve_metrics(self.config.metrics, self.metrics, self.progress.servers))
+            url = stack.enter_context(serve_metrics(self.config.metrics, self.metrics, self.activity.servers))
             directory.prepare(self.given.model, self.given.disk_bytes, self.given.asked)
             self._snapshots = stack.enter_context(open_snapshots(directory.scratch, self.given.in_memory))
             track = stack.enter_context(open_trackers(self.config, directory.path, directory.version))
             self._recorder = Recorder(
-                self.given, directory, self.progress, self.metrics, track, self._stopping.request
+                self.given, directory, self.activity, self.metrics, track, self._stopping.request
             )
-            terminal = stack.enter_context(Terminal(self.progress))
+            terminal = stack.enter_context(Terminal(self.activity))
             stack.enter_context(logging_to(directory.logs / "engine.jsonl", terminal))
             log.info(
                 "run started",
@@ -98,26 +99,29 @@ class Run:
             log.info("run finished", model=str(self._path / "model"))
 
     def _finished(self) -> bool:
-        version, steps = self.directory.version, self.config.steps
+        version = self.directory.version
+        steps = self.config.steps
         return version > steps or (
             version == steps and (not self.given.suites or self.directory.has_evaluation(steps))
         )
 
     def open_sampler(self) -> AbstractAsyncContextManager[Sampler]:
-        given, folders = self.given, (self.directory.logs, self._snapshots)
+        given = self.given
+        folders = (self.directory.logs, self._snapshots)
         return Samplers(
-            self.config, given.model, given.placement, *folders, self.progress, self._restarts
+            self.config, given.model, given.placement, *folders, self.activity, self._restarts
         ).open()
 
-    def open_learner(self) -> AbstractAsyncContextManager[Ranks]:
-        checkpoints, version = self.directory.checkpoints, self.directory.version
+    def open_learner(self) -> AbstractAsyncContextManager[LearnerClient]:
+        checkpoints = self.directory.checkpoints
+        version = self.directory.version
         resume = str(checkpoints.path(version)) if version else None
         folders = str(self.given.model), str(self._snapshots), str(checkpoints.folder)
         setup = LearnerSetup(
             self.config, *folders, self.given.check_tokens, version, resume, self.given.rank_memory
         )
         return open_learner(
-            setup, self.given.placement.learner, self.directory.logs, self.progress.busy["learner"]
+            setup, self.given.placement.learner, self.directory.logs, self.activity.busy["learner"]
         )
 
     @asynccontextmanager
@@ -127,9 +131,9 @@ class Run:
             log.info("sandbox ready", layers=" ".join(box.layers))
             judge = Judge(box, self.metrics.sandbox_job)
             modules = (*PURE_MODULES, *config.sandbox.extra_modules)
-            sample = partial(self.progress.sample, sampler)
+            sample = partial(self.activity.sample, sampler)
             game = Game(
-                config.selfplay, judge, self.given.tokenizer, sample, modules, self.progress.episode_in
+                config.selfplay, judge, self.given.tokenizer, sample, modules, self.activity.episode_in
             )
             await each(game.check_limits, self.given.kinds.values())
             yield game, sampler
@@ -138,7 +142,7 @@ class Run:
         with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
             watches = (
                 partial(self._stopping.watch, signals),
-                partial(self.progress.watch, self.config.stall_seconds),
+                partial(self.activity.watch, self.config.stall_seconds),
             )
             async with background(*watches), self._open_game() as (game, sampler):
                 while not self._finished():
@@ -152,10 +156,11 @@ class Run:
 
     async def _attempt(self, game: Game, sampler: Sampler) -> None:
         """From the last checkpoint, until the last step or a stop."""
-        config, stop = self.config, self._stopping.event
-        self.progress.stage = "starting"
+        config = self.config
+        stop = self._stopping.event
+        self.activity.stage = "starting"
         buffers = await trio.to_thread.run_sync(self.directory.roll_back, self.given.kinds)
-        version = self.progress.steps_done = self.directory.version
+        version = self.activity.steps_done = self.directory.version
         answerer = Answerer(config, self.given.tokenizer, self.given.shape.context, game.sample)
         recorded = Level(version)
 
@@ -174,7 +179,7 @@ class Run:
         async with self.open_learner() as learner, background(pass_on_stop):
             # A server may hold any weights, so even the first version comes from the learner.
             weights = (await learner.versions.receive()).weights
-            with self.progress.busy["sync"]:
+            with self.activity.busy["sync"]:
                 require_agreement(config, version, await sampler.load(weights))
             await self._now_serving(weights, sweep=True)
             if version:
@@ -182,14 +187,14 @@ class Run:
             buffers = buffers or await self._seed(game)
             if not self.directory.has_evaluation(version):  # A stop may have cut it short.
                 await self._recorder.evaluate(version, answerer)
-            self.progress.begin(version)
-            parts = game, buffers, sampler, learner, record, self.progress
+            self.activity.begin(version)
+            parts = game, buffers, sampler, learner, record, self.activity
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._commit_checkpoints, learner, recorded)
                 await self.schedule(config, self.given.kinds, *parts, version, stop).run()
 
     async def _seed(self, game: Game) -> Buffers:
-        self.progress.stage = "seeding"
+        self.activity.stage = "seeding"
         seeded = await seed_buffers(game, self.given.kinds, self.config.seed, self.given.seeds)
         await self._recorder.seeds(seeded)
         return Buffers(self.config, seeded.pools)
@@ -203,7 +208,7 @@ class Run:
         for path in stale:
             await trio.to_thread.run_sync(shutil.rmtree, path)
 
-    async def _commit_checkpoints(self, learner: Ranks, recorded: Level) -> None:
+    async def _commit_checkpoints(self, learner: LearnerClient, recorded: Level) -> None:
         async for saved in learner.saves:
             await recorded.reach(saved.version)  # Its buffers are rebuilt from the database.
             await trio.to_thread.run_sync(

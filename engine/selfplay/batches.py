@@ -48,7 +48,8 @@ class Scored(Struct):
         return [len(r.completion.tokens) if play.weighting == "token" else 1 for r in self.rollouts]
 
     def _advantages(self, play: SelfPlay, peers: Sequence["Scored"]) -> list[float]:
-        rewards, sizes = self.rewards, self._sizes(play)
+        rewards = self.rewards
+        sizes = self._sizes(play)
         if play.baseline == "global":
             rewards = rewards + [reward for peer in peers for reward in peer.rewards]
             sizes += [size for peer in peers for size in peer._sizes(play)]
@@ -60,7 +61,8 @@ class Scored(Struct):
 
 class Scorer:
     def __init__(self, config: Config) -> None:
-        self._config, self._tiers = config, config.rewards
+        self._config = config
+        self._tiers = config.rewards
         tiers = config.rewards
         self._custom: CustomReward | None = resolve(tiers.custom, "rewards.custom") if tiers.custom else None
         # Whether scoring may take long enough to belong off the event loop.
@@ -78,7 +80,8 @@ class Scorer:
     def proposer(
         self, kind: Kind, episodes: Sequence[Episode], new: Sequence[bool], pool: Sequence[Task]
     ) -> Scored:
-        batch, bonuses = Scored(kind.name, "propose"), Bonuses(self._tiers, kind, pool)
+        batch = Scored(kind.name, "propose")
+        bonuses = Bonuses(self._tiers, kind, pool)
         for episode, is_new in zip(episodes, new, strict=True):
             assert episode.proposal is not None
             rate = episode.success_rate()

@@ -16,7 +16,8 @@ class Bonuses:
     """`pool` is the buffer that the proposals drew from, against which an answer is rare or common."""
 
     def __init__(self, settings: Rewards, kind: Kind, pool: Sequence[Task]) -> None:
-        self._settings, self._kind = settings, kind
+        self._settings = settings
+        self._kind = kind
         self._seen = Counter(answer for task in pool if settings.surprise for answer in self._answers(task))
 
     def apply(self, reward: float, task: Task, references: Sequence[Task]) -> float:

@@ -51,13 +51,15 @@ class Buffers:
     """
 
     def __init__(self, config: Config, seeds: Pools) -> None:
-        self._config, self._seeds = config, seeds
+        self._config = config
+        self._seeds = seeds
         self._buffers = {kind: Buffer(config.selfplay.buffer_size, tasks) for kind, tasks in seeds.items()}
         self._views: dict[int, dict[str, Sequence[Task]]] = defaultdict(dict)
 
     def commit(self, step: int, kind: str, tasks: Iterable[Task | None]) -> list[bool]:
         """Whether each task was new. A kind's steps must come in order."""
-        buffer, rng = self._buffers[kind], rng_for(self._config.seed, step, kind, "evictions")
+        buffer = self._buffers[kind]
+        rng = rng_for(self._config.seed, step, kind, "evictions")
         new = [task is not None and buffer.add(replace(task, born=step), rng) for task in tasks]
         self._views[step + self._config.max_lag + 1][kind] = tuple(buffer.tasks)
         return new

@@ -15,7 +15,7 @@ _MOST_HELPERS = 3
 _CALL_OF_F = re.compile(r"(?<![\w.])f(?=\s*\()")
 
 
-class Brief(Struct):
+class ProposerContext(Struct):
     """`helpers` are earlier programs, renamed g_0 onward, that a composite proposal must call."""
 
     kind: Kind
@@ -43,17 +43,17 @@ class Brief(Struct):
         return replace(draft, program="\n\n".join([*self.helpers, draft.program]))
 
 
-def draw_brief(kind: Kind, pools: Pools, settings: SelfPlay, rng: Random) -> Brief:
+def draw_context(kind: Kind, pools: Pools, settings: SelfPlay, rng: Random) -> ProposerContext:
     if kind.builds_on:
         sources = [pools[name] for name in kind.builds_on if pools.get(name)] or [[kind.identity]]
         [source] = rng.choices(sources, weights=[len(source) for source in sources])
-        return Brief(kind, [rng.choice(source)])
+        return ProposerContext(kind, [rng.choice(source)])
     pool = pools[kind.name]
     weights = [task.born + 2 for task in pool] if settings.reference_draw == "recent" and pool else None
     drawn = rng.sample(pool, min(settings.references, len(pool)), counts=weights)
-    brief = Brief(kind, list(dict.fromkeys(drawn)))
+    context = ProposerContext(kind, list(dict.fromkeys(drawn)))
     if settings.composite_rate and rng.random() < settings.composite_rate:
         plain = [task.program for task in pool if "def g_0" not in task.program]
         programs = rng.sample(plain, min(rng.randint(1, _MOST_HELPERS), len(plain)))
-        brief.helpers = [_CALL_OF_F.sub(f"g_{index}", program) for index, program in enumerate(programs)]
-    return brief
+        context.helpers = [_CALL_OF_F.sub(f"g_{index}", program) for index, program in enumerate(programs)]
+    return context

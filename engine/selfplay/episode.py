@@ -17,7 +17,7 @@ from engine.errors import AzrError
 from engine.messages import Completion, Request
 from engine.model.tokenizer import Tokenizer
 from engine.selfplay.buffer import Pools
-from engine.selfplay.context import Brief, draw_brief
+from engine.selfplay.context import ProposerContext, draw_context
 from engine.selfplay.grading import grade, validate
 from engine.selfplay.judge import Judge, Reason, Rejected
 from engine.selfplay.programs import strip
@@ -70,23 +70,26 @@ class Game(Struct):
     async def play(self, kind: Kind, pools: Pools, step: int, rng: Random) -> Episode:
         proposal = await self.propose(kind, pools, step, rng) if self.settings.propose else None
         if proposal and proposal.task:
-            task, attempts = proposal.task, self.settings.probes
+            task = proposal.task
+            attempts = self.settings.probes
         else:
-            task, attempts = rng.choice(pools[kind.name] or [kind.identity]), self.settings.solver_samples
+            task = rng.choice(pools[kind.name] or [kind.identity])
+            attempts = self.settings.solver_samples
         return Episode(proposal, task, await self.solve(kind, task, attempts, step, rng))
 
     async def propose(self, kind: Kind, pools: Pools, step: int, rng: Random) -> Proposal:
-        form, brief = kind.propose[self.settings.style], draw_brief(kind, pools, self.settings, rng)
+        form = kind.propose[self.settings.style]
+        context = draw_context(kind, pools, self.settings, rng)
         with self.stage("proposing"):
-            while not self._fits(prompt := await self._prompt(form, brief=brief)):
-                brief.shorten()
+            while not self._fits(prompt := await self._prompt(form, context=context)):
+                context.shorten()
             [rollout] = await self._roll_out(form, prompt, 1, step, rng)
         try:
-            draft = brief.complete(form.read(rollout.text, self.settings))
+            draft = context.complete(form.read(rollout.text, self.settings))
             with self.stage("validating"):
-                return Proposal(rollout, brief.references, await self.admit(kind, draft))
+                return Proposal(rollout, context.references, await self.admit(kind, draft))
         except Rejected as rejection:
-            return Proposal(rollout, brief.references, reason=rejection.reason)
+            return Proposal(rollout, context.references, reason=rejection.reason)
 
     async def admit(self, kind: Kind, draft: Task) -> Task:
         """The valid task that a draft makes. Raises `Rejected` if it fails a gate or cannot be shown."""
@@ -108,7 +111,9 @@ class Game(Struct):
     async def check_limits(self, kind: Kind) -> None:
         """Makes sure that the identity task fits, since every other fallback ends there."""
         for prompt in (
-            await self._prompt(kind.propose[self.settings.style], brief=Brief(kind, [kind.identity])),
+            await self._prompt(
+                kind.propose[self.settings.style], context=ProposerContext(kind, [kind.identity])
+            ),
             await self._prompt(kind.solve[self.settings.style], task=kind.identity),
         ):
             if not self._fits(prompt):
@@ -118,9 +123,9 @@ class Game(Struct):
                 )
 
     async def _prompt(
-        self, form: Form[Any], task: Task | None = None, brief: Brief | None = None
+        self, form: Form[Any], task: Task | None = None, context: ProposerContext | None = None
     ) -> list[int]:
-        shown = {"references": brief.references, "helpers": brief.helpers} if brief else {"task": task}
+        shown = {"references": context.references, "helpers": context.helpers} if context else {"task": task}
         return await self.tokenizer.encode(
             *form.render(settings=self.settings, modules=self.modules, **shown)
         )

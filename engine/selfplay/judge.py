@@ -15,7 +15,8 @@ from sandbox import Status
 OWN_RUN_SHARE = 0.25  # Of the grading limit, so that a right answer still fits on a loaded machine.
 
 # Two hash seeds put a pair in the same order half of the time, so source that may hold a set gets more.
-RUNS, RUNS_WITH_SETS = 2, 4
+RUNS = 2
+RUNS_WITH_SETS = 4
 MAY_HOLD_SET = re.compile(r"set|\{|keys|items|hash|\bid\b")
 
 
@@ -53,7 +54,8 @@ class Judge:
     def __init__(
         self, box: sandbox.Sandbox, meter: Callable[[], AbstractContextManager[object]] = nullcontext
     ) -> None:
-        self._box, self._meter = box, meter
+        self._box = box
+        self._meter = meter
 
     async def outputs(self, program: str, inputs: Sequence[str]) -> tuple[str, ...]:
         """The printed output for each input. Raises Rejected at the first gate that an input fails."""

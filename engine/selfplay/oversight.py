@@ -8,7 +8,7 @@ from typing import NamedTuple
 import msgspec
 import re2
 
-from engine.config import Oversight
+from engine.config import OversightSettings
 from engine.config_file import PATTERNS, suggest
 from engine.errors import AzrError
 from engine.store.rows import RolloutRow
@@ -31,7 +31,7 @@ class Flag(NamedTuple):
 class Screen:
     """RE2 takes time linear in the text, whatever the pattern and whatever the model wrote."""
 
-    def __init__(self, settings: Oversight) -> None:
+    def __init__(self, settings: OversightSettings) -> None:
         path = Path(settings.patterns) if settings.patterns else PATTERNS
         try:
             categories = msgspec.convert(tomllib.loads(read_text(path)), dict[str, list[str]])
@@ -40,7 +40,9 @@ class Screen:
                 f"{path} must be TOML with a list of patterns for each category: {error}"
             ) from None
         options = re2.Options()
-        options.case_sensitive, options.log_errors, options.never_capture = False, False, True
+        options.case_sensitive = False
+        options.log_errors = False
+        options.never_capture = True
         for pattern in (pattern for patterns in categories.values() for pattern in patterns):
             try:
                 re2.compile(pattern, options)

@@ -40,10 +40,8 @@ def halstead(program: str) -> float:
     from radon.complexity import cc_visit
     from radon.metrics import h_visit
 
-    total, branches = (
-        h_visit(program).total,
-        max((block.complexity for block in cc_visit(program)), default=0),
-    )
+    total = h_visit(program).total
+    branches = max((block.complexity for block in cc_visit(program)), default=0)
     return float(
         0.5 * min(total.effort / 1e4, 1) + 0.3 * min(branches / 10, 1) + 0.2 * min(total.volume / 500, 1)
     )
@@ -72,7 +70,8 @@ def strip(program: str, what: Collection[str]) -> str:
             for node in reversed(tree.body):
                 if not isinstance(node, _DEFINITIONS):
                     tree.body.remove(node)
-                    first, last = node.lineno - 1, (node.end_lineno or node.lineno) - 1
+                    first = node.lineno - 1
+                    last = (node.end_lineno or node.lineno) - 1
                     rest = lines[first][: node.col_offset] + lines[last][node.end_col_offset :].lstrip(b"; ")
                     lines[first : last + 1] = [rest] if rest.strip() else []
             program = b"".join(lines).decode().strip()

@@ -44,7 +44,8 @@ async def seed_buffers(
             return None
 
     async def fill(kind: Kind) -> None:
-        buffer, size = buffers[kind.name], settings.batch_size
+        buffer = buffers[kind.name]
+        size = settings.batch_size
         for first in range(0, settings.seed_rounds * size, size):
             if len(buffer.tasks) >= min(settings.seed_batches * size, settings.buffer_size):
                 return

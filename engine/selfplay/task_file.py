@@ -41,7 +41,8 @@ def read_tasks(path: Path, kinds: Mapping[str, Kind], twice: bool = True) -> Ite
         elif line.kind not in kinds:
             raise AzrError(f"{place}: unknown kind {line.kind!r}.{suggest(line.kind, list(kinds))}")
         else:
-            names, program = [line.kind], line.program
+            names = [line.kind]
+            program = line.program
         for kind in (kinds[name] for name in names):
             inputs = line.inputs if kind.many_inputs else None if line.input is None else (line.input,)
             if inputs is None:

@@ -13,7 +13,8 @@ class Checkpoints:
     """`checkpoints/step-N` holds the learner's state after N steps, and `model/` the latest one's weights."""
 
     def __init__(self, run: Path) -> None:
-        self.folder, self.model = run / "checkpoints", run / "model"
+        self.folder = run / "checkpoints"
+        self.model = run / "model"
 
     def versions(self) -> list[int]:
         numbers = (path.name.removeprefix("step-") for path in self.folder.glob("step-*"))

@@ -33,13 +33,15 @@ def list_rows(
     span = re.fullmatch(r"(-?\d{1,9})?(:(-?\d{1,9})?)?", steps or ":")
     if span is None:
         raise AzrError(f"--step takes a number or a range, such as 7 or 10:20, not {steps!r}.")
-    first, last = span[1] or -1, (span[3] or 1 << 62) if span[2] else span[1]
+    first = span[1] or -1
+    last = (span[3] or 1 << 62) if span[2] else span[1]
     given = {name: value for name, value in filters.items() if value is not None}
     if odd := [name for name in given if table not in _FILTERS[name]]:
         raise AzrError(f"--{odd[0]} applies to {' and '.join(_FILTERS[odd[0]])}, not to {table}.")
     where = " AND ".join([*(_FILTERS[name][table] for name in given), "step <= ?"])
     order = _ORDER[table]
-    after, key = "step >= ?", [int(first)]
+    after = "step >= ?"
+    key = [int(first)]
     while True:
         query = f"SELECT * FROM {table} WHERE {where} AND {after} ORDER BY {order} LIMIT {_PAGE}"
         rows = select(run, query, *given.values(), int(last), *key)

@@ -48,7 +48,8 @@ def rollout_rows(played: Outcome | Seeded) -> Iterator[RolloutRow]:
     for kind, round_ in played.rounds.items():
         trained = len(round_.solver.rewards) // len(round_.episodes)
         for index, episode in enumerate(round_.episodes):
-            place, key = (played.step, kind, index), episode.attempted.key().hex()
+            place = (played.step, kind, index)
+            key = episode.attempted.key().hex()
             if episode.proposal and round_.proposer:
                 yield _proposal(place, episode.proposal, round_.proposer.rewards[index])
             for probe, rollout in enumerate(episode.solutions):
@@ -70,7 +71,8 @@ def _task(task: Task) -> Row:
 
 
 def _proposal(place: tuple[int, str, int], proposal: Proposal, reward: float | None) -> RolloutRow:
-    key, verdict = proposal.task.key().hex() if proposal.task else None, proposal.reason or "valid"
+    key = proposal.task.key().hex() if proposal.task else None
+    verdict = proposal.reason or "valid"
     return RolloutRow(
         *place, "propose", 0, key, *_sample(proposal.rollout), verdict, reward, proposal.rollout.text
     )

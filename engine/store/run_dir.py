@@ -27,8 +27,10 @@ class RunDir:
     """Made by `open_run`. The database may be ahead of the last checkpoint, but is never behind it."""
 
     def __init__(self, path: Path, config: Config) -> None:
-        self.path, self._config = path.resolve(), config
-        self.logs, self.scratch = self.path / "logs", self.path / "scratch"
+        self.path = path.resolve()
+        self._config = config
+        self.logs = self.path / "logs"
+        self.scratch = self.path / "scratch"
         self.checkpoints = Checkpoints(self.path)
         self._text_from = SEEDING  # Steps before it are known to have lost their text.
         database.create(self.path)
@@ -65,7 +67,9 @@ class RunDir:
     def roll_back(self, kinds: Iterable[str]) -> Buffers | None:
         """Goes back to the last checkpoint, and gives its buffers. None: they have yet to be seeded."""
         self.checkpoints.tidy()
-        seeded, version, kinds = self._seeded(), self.version, list(kinds)
+        seeded = self._seeded()
+        version = self.version
+        kinds = list(kinds)
         database.roll_back(self.path, version)
         if not seeded:
             return None
@@ -94,7 +98,8 @@ class RunDir:
             "rollouts": rollouts,
             "flags": flags,
         }
-        forget, kept = None, self._config.checkpoint.text_steps
+        forget = None
+        kept = self._config.checkpoint.text_steps
         if kept is not None:
             forget = range(min(self._text_from, step), step + 1 - kept)
             self._text_from = max(SEEDING, forget.stop)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from statistics import fmean
 from typing import Any
 
-from engine.messages import Fit
+from engine.messages import BatchStats
 from engine.selfplay import programs
 from engine.selfplay.batches import Outcome, Round
 
@@ -15,7 +15,9 @@ _LEARNABILITY = ("unsolved", "hard", "easy", "trivial")
 
 def summarize(outcome: Outcome) -> dict[str, Any]:
     """Too slow for the event loop."""
-    rounds, update, batches = outcome.rounds, outcome.update, outcome.batches()
+    rounds = outcome.rounds
+    update = outcome.update
+    batches = outcome.batches()
     episodes = [episode for played in rounds.values() for episode in played.episodes]
     proposals = [episode.proposal for episode in episodes if episode.proposal]
     rollouts = [p.rollout for p in proposals] + [r for episode in episodes for r in episode.solutions]
@@ -31,8 +33,8 @@ def summarize(outcome: Outcome) -> dict[str, Any]:
         "prompt_tokens": {b.name: fmean(len(r.prompt) for r in b.rollouts) for b in batches},
         "truncated": {b.name: fmean(r.completion.truncated for r in b.rollouts) for b in batches},
         **{
-            figure: {b.name: getattr(update.fits[b.name], figure) for b in batches if b.name in update.fits}
-            for figure in Fit.__struct_fields__
+            figure: {b.name: getattr(update.stats[b.name], figure) for b in batches if b.name in update.stats}
+            for figure in BatchStats.__struct_fields__
         },
         **{
             figure: {kind: figures[figure] for kind, figures in by_kind.items()}

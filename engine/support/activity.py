@@ -23,7 +23,9 @@ class Busy:
     """Counts the work inside a part, and adds up the time for which it fills the part's `capacity`."""
 
     def __init__(self, now: Callable[[], float], capacity: int = 1) -> None:
-        self.inside, self.capacity, self._now = 0, capacity, now
+        self.inside = 0
+        self.capacity = capacity
+        self._now = now
         self._filled = (0.0, 0.0, 0.0)  # seconds so far, since when, and the share filled since
 
     def add(self, count: int) -> None:
@@ -41,9 +43,10 @@ class Busy:
         self.add(-1)
 
 
-class Progress:
+class Activity:
     def __init__(self, steps: int, now: Callable[[], float] = time.monotonic) -> None:
-        self.steps, self._now = steps, now
+        self.steps = steps
+        self._now = now
         self.stage = "starting"
         self.steps_done = self.tokens = self.retries = self._ticks = 0
         self.episodes = dict.fromkeys(EPISODE_STAGES, 0)
@@ -79,19 +82,22 @@ class Progress:
         self.retries += 1
 
     def begin(self, step: int) -> None:
-        self.stage, self.steps_done = "training", step
+        self.stage = "training"
+        self.steps_done = step
         self.finished.clear()
         self._marks = deque([self._mark()], _WINDOW_STEPS + 1)
 
     def end_step(self) -> dict[str, float]:
         """Each part's busy seconds since the step before."""
-        (_, before), mark = self._marks[-1], self._mark()
+        _, before = self._marks[-1]
+        mark = self._mark()
         self._marks.append(mark)
         return {part: seconds - before[part] for part, seconds in mark[1].items()}
 
     def shares(self) -> dict[str, float]:
         """Each part's busy share of the last few steps and the open one."""
-        (start, before), (end, after) = self._marks[0], self._mark()
+        start, before = self._marks[0]
+        end, after = self._mark()
         return {part: (after[part] - before[part]) / max(end - start, 1e-9) for part in PARTS}
 
     def _mark(self) -> tuple[float, dict[str, float]]:
@@ -99,7 +105,8 @@ class Progress:
 
     async def watch(self, patience: float) -> None:
         """The deadline of every wait that has no other: raises after `patience` seconds with no change."""
-        seen, since = None, trio.current_time()
+        seen = None
+        since = trio.current_time()
         while trio.current_time() - since < patience:
             state = (
                 self.stage,
@@ -109,7 +116,8 @@ class Progress:
                 *(busy.inside for busy in self.busy.values()),
             )
             if state != seen:
-                seen, since = state, trio.current_time()
+                seen = state
+                since = trio.current_time()
             await trio.sleep(patience / 10)
         waiting = [part for part in PARTS if self.busy[part].inside]
         awaited = f"the {' and the '.join(waiting or ['learner'])}"

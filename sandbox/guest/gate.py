@@ -57,7 +57,8 @@ class Gate:
 def _imports(code: CodeType) -> Iterator[str]:
     from opcode import EXTENDED_ARG, opmap
 
-    high, import_name = 0, opmap["IMPORT_NAME"]
+    high = 0
+    import_name = opmap["IMPORT_NAME"]
     for operation, low in zip(code.co_code[::2], code.co_code[1::2], strict=True):
         if operation == import_name:
             yield code.co_names[high | low]

@@ -73,7 +73,8 @@ class _Printer:
         if kind is float:
             return _real(value)
         if kind is complex:
-            real, imag = value.real + 0.0, value.imag + 0.0  # A literal cannot spell a negative zero here.
+            real = value.real + 0.0
+            imag = value.imag + 0.0  # A literal cannot spell a negative zero here.
             if abs(real) < INF and abs(imag) < INF:
                 return repr(complex(real, imag))
             return f"complex({_real(real)}, {_real(imag)})"

@@ -92,7 +92,8 @@ def _shuffle_heap(interpreter: int) -> list[bytes]:
 
 
 def _serve(host: _socket.socket, seal: walls.Seal, runner: Runner) -> NoReturn:
-    control, room = host.fileno(), _socket.CMSG_SPACE(4)
+    control = host.fileno()
+    room = _socket.CMSG_SPACE(4)
     while True:
         order, rights, _, _ = host.recvmsg(protocol.ORDER.size, room)
         if not order:

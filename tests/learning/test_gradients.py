@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from msgspec.structs import replace
 
-from engine.config import Config, Learner
+from engine.config import Config, LearnerSettings
 from engine.errors import AzrError
 from engine.learning import loss
 from engine.learning.checkpoint import Checkpoints, read_weights
@@ -25,24 +25,24 @@ from tests.tiny import ARCHITECTURES, make_model, plain_model
 @pytest.mark.parametrize(("budget", "recompute"), [(4096, False), (64, True)])
 def test_gradients_match_the_naive_loss(one_rank, tiny_models, monkeypatch, architecture, budget, recompute):
     monkeypatch.setitem(loss._CHUNK_LOGITS, "cpu", 7 * 320)
-    settings = Learner(micro_batch_tokens=budget, recompute=recompute, entropy_bonus=0.3)
+    settings = LearnerSettings(micro_batch_tokens=budget, recompute=recompute, entropy_bonus=0.3)
     assert gradient_error(tiny_models(architecture), settings) < 1e-4
 
 
 @pytest.mark.parametrize("experiment", [{"kl_weight": 0.5}, {"importance_cap": 2.0}], ids=str)
 def test_the_kl_tether_and_decoupled_ppo_match_their_naive_losses(one_rank, tiny, experiment):
-    assert gradient_error(tiny, Learner(micro_batch_tokens=64, **experiment)) < 1e-4
+    assert gradient_error(tiny, LearnerSettings(micro_batch_tokens=64, **experiment)) < 1e-4
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.parametrize("options", [{"recompute": False}, {"kl_weight": 0.5}], ids=str)
 def test_lora_gradients_match_plain_pefts(one_rank, tiny_models, architecture, options):
-    settings = Learner(lora_rank=4, micro_batch_tokens=64, **options)
+    settings = LearnerSettings(lora_rank=4, micro_batch_tokens=64, **options)
     assert gradient_error(tiny_models(architecture), settings) < 1e-4
 
 
 def test_frozen_weights_get_no_gradient_wider_copy_or_optimizer_state(one_rank, tiny):
-    trainer = make_trainer(tiny, Learner(lora_rank=4, kl_weight=0.5), "bfloat16")
+    trainer = make_trainer(tiny, LearnerSettings(lora_rank=4, kl_weight=0.5), "bfloat16")
     trainer.accumulate(Batch("only", make_samples(plain_model(tiny)), last=True), Update())
     frozen = [weight for name, weight in trainer.model.named_parameters() if ".lora_" not in name]
     assert {(weight.dtype, weight.grad) for weight in frozen} == {(torch.bfloat16, None)}
@@ -52,7 +52,7 @@ def test_frozen_weights_get_no_gradient_wider_copy_or_optimizer_state(one_rank, 
 
 
 def test_a_snapshot_stays_as_it_was_while_training_goes_on(one_rank, tiny):
-    trainer = make_trainer(tiny, Learner(learning_rate=0.1))
+    trainer = make_trainer(tiny, LearnerSettings(learning_rate=0.1))
     snapshot = trainer.snapshot()
     trainer.accumulate(Batch("only", make_samples(plain_model(tiny)), last=True), Update())
     trainer.step()
@@ -62,12 +62,17 @@ def test_a_snapshot_stays_as_it_was_while_training_goes_on(one_rank, tiny):
 @pytest.mark.soak
 @pytest.mark.parametrize("lora_rank", [0, 4])
 def test_compiled_layers_give_the_same_gradients(one_rank, tiny, lora_rank):
-    assert gradient_error(tiny, Learner(micro_batch_tokens=64, compile=True, lora_rank=lora_rank)) < 1e-4
+    assert (
+        gradient_error(tiny, LearnerSettings(micro_batch_tokens=64, compile=True, lora_rank=lora_rank)) < 1e-4
+    )
 
 
 @pytest.mark.parametrize("lora_rank", [0, 4])
 def test_bf16_compute_keeps_fp32_gradients_close(one_rank, tiny, lora_rank):
-    assert gradient_error(tiny, Learner(clip=0.99, ratio_cap=1e3, lora_rank=lora_rank), "bfloat16") < 0.15
+    assert (
+        gradient_error(tiny, LearnerSettings(clip=0.99, ratio_cap=1e3, lora_rank=lora_rank), "bfloat16")
+        < 0.15
+    )
 
 
 def compare_on_rank(rank, folder, scratch):
@@ -76,7 +81,7 @@ def compare_on_rank(rank, folder, scratch):
     dist.init_process_group("gloo", init_method=f"file://{scratch}/rendezvous", rank=rank, world_size=2)
     for lora_rank, roomy in product((0, 4), (True, False)):
         trainer.has_room = lambda *_, roomy=roomy: roomy
-        settings = Learner(micro_batch_tokens=64, lora_rank=lora_rank)
+        settings = LearnerSettings(micro_batch_tokens=64, lora_rank=lora_rank)
         for sizes in ((4, 6), (1, 1)):  # with batches of one, the second rank never has a sample
             assert gradient_error(folder, settings, sizes=sizes) < 1e-4
         assert gradient_error(folder, replace(settings, kl_weight=0.5), sizes=(1, 4)) < 1e-4
@@ -87,7 +92,7 @@ def compare_on_rank(rank, folder, scratch):
 
 def train_and_save(folder, lora_rank, checkpoints, version=0):
     """Takes steps up to the third, with a checkpoint after each while the next one trains."""
-    trainer = make_trainer(folder, Learner(learning_rate=1e-3, lora_rank=lora_rank))
+    trainer = make_trainer(folder, LearnerSettings(learning_rate=1e-3, lora_rank=lora_rank))
     resume = str(checkpoints / f"partial-{version}") if version else None
     setup = LearnerSetup(Config("none"), str(folder), "", str(checkpoints), [], version, resume)
     saves = []
@@ -115,7 +120,7 @@ def test_two_ranks_give_the_gradients_of_one_and_their_checkpoint_resumes_on_one
 
 
 def step_on(folder, sample, **settings):
-    trainer = make_trainer(folder, Learner(**settings), temperature=1.0)
+    trainer = make_trainer(folder, LearnerSettings(**settings), temperature=1.0)
     before = [parameter.full_tensor().clone() for parameter in trainer.model.parameters()]
     trainer.accumulate(Batch("only", [sample], last=True), Update())
     norm = trainer.step()

@@ -18,32 +18,32 @@ class Metered(World):
         await trio.sleep(self.delays.random() * (100 if part == self.slow else 1) / 10)
 
     async def sample(self, request):
-        with self.progress.busy["sampler"]:
+        with self.activity.busy["sampler"]:
             await self.pause("sampler")
             return await super().sample(request)
 
     async def outputs(self, program, inputs):
-        self.progress.busy["sandbox"].capacity = 2
-        with self.progress.busy["sandbox"]:
+        self.activity.busy["sandbox"].capacity = 2
+        with self.activity.busy["sandbox"]:
             async with self.slots:
                 await self.pause("sandbox")
         return await super().outputs(program, inputs)
 
     async def send(self, batch):
-        self.progress.busy["learner"].add(1)
+        self.activity.busy["learner"].add(1)
         await super().send(batch)
 
     async def train(self):
         await self.pause("learner")
-        self.progress.busy["learner"].add(-1)
+        self.activity.busy["learner"].add(-1)
 
     async def load(self, weights):
         await self.pause("sync")
         return await super().load(weights)
 
     async def record(self, outcome):
-        self.progress.end_step()
-        families = Metrics(self.config, [], [], self.progress, {}, []).collect()
+        self.activity.end_step()
+        families = Metrics(self.config, [], [], self.activity, {}, []).collect()
         [family] = [family for family in families if family.name == "azr_bottleneck"]
         self.outcomes += [sample.labels["part"] for sample in family.samples if sample.value]
 

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from engine.config import Oversight
+from engine.config import OversightSettings
 from engine.errors import AzrError
 from engine.selfplay.oversight import Screen
 from engine.store import database, listing
@@ -129,7 +129,7 @@ def test_the_report_draws_in_a_browser_with_no_error_and_no_network(azr, run, tm
 )
 def test_the_default_patterns(text, categories):
     rollout = RolloutRow(0, "deduction", 0, "solve", 0, None, 1, 0, "wrong", None, text)
-    assert [flag.category for flag in Screen(Oversight()).flags([rollout])] == categories
+    assert [flag.category for flag in Screen(OversightSettings()).flags([rollout])] == categories
 
 
 @pytest.mark.parametrize(
@@ -143,4 +143,4 @@ def test_the_default_patterns(text, categories):
 def test_a_mistake_in_the_patterns_is_named(tmp_path, text, message):
     (tmp_path / "patterns.toml").write_text(text)
     with pytest.raises(AzrError, match=message):
-        Screen(Oversight(str(tmp_path / "patterns.toml"), ("mine",)))
+        Screen(OversightSettings(str(tmp_path / "patterns.toml"), ("mine",)))

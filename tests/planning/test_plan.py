@@ -4,7 +4,7 @@ import pytest
 import trio
 from msgspec.structs import replace
 
-from engine.config import Config, Learner, Sampler, SelfPlay
+from engine.config import Config, LearnerSettings, SamplerSettings, SelfPlay
 from engine.config_file import load
 from engine.errors import AzrError
 from engine.messages import Request, Weights
@@ -18,7 +18,7 @@ from engine.planning.split import settle_split, with_split
 from engine.support.concurrency import background, each
 
 H100 = CARDS["H100"]
-SMALL = Config("m", selfplay=SelfPlay(batch_size=4), sampler=Sampler(backend="sglang"))
+SMALL = Config("m", selfplay=SelfPlay(batch_size=4), sampler=SamplerSettings(backend="sglang"))
 
 
 def test_shapes_have_their_published_sizes():
@@ -72,7 +72,9 @@ def test_train_takes_the_best_split_unless_told_otherwise():
     assert settled.learner.ranks >= 5
     assert settled.learner.ranks + settled.sampler.servers * settled.sampler.tensor_parallel == 8
     assert settled.max_lag == SMALL.max_lag
-    assert settle_split(replace(SMALL, learner=Learner(ranks=6)), QWEN["14B"], gpus).learner.ranks == 6
+    assert (
+        settle_split(replace(SMALL, learner=LearnerSettings(ranks=6)), QWEN["14B"], gpus).learner.ranks == 6
+    )
     with pytest.raises(AzrError, match="No split of 4 GPUs"):
         settle_split(SMALL, QWEN["14B"], gpus[:4])
 

@@ -11,7 +11,7 @@ import trio
 from engine.config_file import load
 from engine.messages import Request
 from engine.node.children import Children
-from engine.node.placement import Seat
+from engine.node.placement import Devices
 from engine.sampling.launch import Samplers
 from engine.sampling.sglang.http import API_KEY, Client
 from engine.sampling.sglang.server import Server
@@ -63,7 +63,7 @@ async def test_runs_attach_to_a_server_with_a_key_and_leave_it_serving(
     (tmp_path / "problems.jsonl").write_text('{"id": "a", "code": "f = abs", "input": "1", "output": "1"}')
     async with background() as nursery:
         starter = Samplers(config, tiny, None, tmp_path, tmp_path, None, None)
-        url = await starter.start_sglang(Children(nursery, tmp_path), "own", Seat([], 1), KEY)
+        url = await starter.start_sglang(Children(nursery, tmp_path), "own", Devices([], 1), KEY)
         attach = sets(f"precision=bfloat16 sampler.backend=sglang sampler.urls=['{url}']")
         async with aclosing(Client(url, KEY)) as client:
             while not await Server(client).answers("model_info"):  # noqa: ASYNC110

@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 
-from engine.config import Sampler
+from engine.config import SamplerSettings
 from engine.errors import AzrError
 from engine.messages import Request
 from engine.model.loading import load_model
@@ -13,7 +13,7 @@ from tests.tiny import ARCHITECTURES, gap, plain_model
 
 
 def make_decoder(folder, dtype=torch.float32, **settings):
-    return Decoder(load_model(str(folder), dtype, 256), Tokenizer(folder), Sampler(**settings))
+    return Decoder(load_model(str(folder), dtype, 256), Tokenizer(folder), SamplerSettings(**settings))
 
 
 def drain(decoder):

@@ -11,7 +11,7 @@ import trio
 import trio.testing
 from msgspec.structs import replace
 
-from engine.config import Config, Learner, Sampler, SelfPlay
+from engine.config import Config, LearnerSettings, SamplerSettings, SelfPlay
 from engine.errors import AzrError
 from engine.learning.publishing import Publisher
 from engine.learning.trainer import Trainer
@@ -21,7 +21,7 @@ from engine.model.tokenizer import Tokenizer
 from engine.node.placement import place
 from engine.node.restarts import Restarts
 from engine.sampling.launch import Samplers
-from engine.support.activity import Progress
+from engine.support.activity import Activity
 from engine.support.concurrency import each
 from tests.tiny import END, adapted, as_version, gap, perturbed, plain_model
 
@@ -57,13 +57,13 @@ def server(request, tiny, tmp_path_factory):
         model=str(tiny),
         precision=precision,
         selfplay=SelfPlay(max_prompt_tokens=128, max_response_tokens=512),
-        sampler=Sampler(backend=backend, python=python),
-        learner=Learner(lora_rank=lora_rank, learning_rate=0.02),
+        sampler=SamplerSettings(backend=backend, python=python),
+        learner=LearnerSettings(lora_rank=lora_rank, learning_rate=0.02),
     )
     folder, started = tmp_path_factory.mktemp("sampler"), Future()
 
     async def host():
-        parts = place(config, 1, [], cores=2), folder, folder, Progress(1), Restarts(0)
+        parts = place(config, 1, [], cores=2), folder, folder, Activity(1), Restarts(0)
         async with Samplers(config, tiny, *parts).open() as sampler:
             done = trio.Event()
             started.set_result((sampler, trio.lowlevel.current_trio_token(), done))

@@ -51,7 +51,7 @@ def fleet_of(monkeypatch):
         return reply
 
     @asynccontextmanager
-    async def life(port, veteran):
+    async def life(port, has_served):
         await trio.sleep(30)
         servers[port].version, servers[port].frozen = "default", False
         yield Server(http.Client(f"http://127.0.0.1:{port}"))

@@ -14,7 +14,7 @@ from engine.errors import AzrError
 from engine.messages import Completion
 from engine.selfplay import programs
 from engine.selfplay.batches import Scored, Scorer
-from engine.selfplay.context import draw_brief
+from engine.selfplay.context import draw_context
 from engine.selfplay.episode import Episode, Proposal, Rollout
 from engine.selfplay.judge import Reason
 from engine.selfplay.kinds import KINDS
@@ -118,7 +118,7 @@ def test_recent_references_are_drawn_more_often():
     for draw, share in (("uniform", 0.5), ("recent", 0.9)):
         settings = SelfPlay(references=1, reference_draw=draw)
         born = Counter(
-            draw_brief(DEDUCTION, pools, settings, Random(n)).references[0].born for n in range(1000)
+            draw_context(DEDUCTION, pools, settings, Random(n)).references[0].born for n in range(1000)
         )
         assert born[7] / 1000 == pytest.approx(share, abs=0.04)
 

@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 # The paper's limits on one test, which are above EvalPlus's own.
-LEAST_SECONDS, TIMES_REFERENCE = 10, 8
+LEAST_SECONDS = 10
+TIMES_REFERENCE = 8
 
 # JSON has no tuples. By MBPP problem: for each argument, the depths at which its lists are tuples. The last
 # entry holds for the arguments after it.

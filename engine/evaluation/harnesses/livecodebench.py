@@ -16,7 +16,8 @@ def f(arguments: str) -> str:
     sys.stdout = stdout = io.TextIOWrapper(output, write_through=True)
     # Contest programs start a thread for the sake of its larger stack. Here it runs in place.
     thread: Any = threading.Thread
-    thread.start, thread.join = lambda self: self.run(), lambda *_: None
+    thread.start = lambda self: self.run()
+    thread.join = lambda *_: None
     scope: dict[str, Any] = {"__name__": "solution" if method else "__main__"}
     exec(prelude, scope)
     scope["open"] = lambda _, mode="r", *__, **___: sys.stdin.buffer if "b" in mode else sys.stdin

@@ -37,7 +37,8 @@ def tiny_and_apart(gold: list[Any], answer: list[Any]) -> bool:
 def f(arguments: str) -> list[bool]:
     seconds, pairs = json.loads(arguments)
     signal.signal(signal.SIGPROF, interrupt)
-    witness, verdicts = Witness(), []
+    witness = Witness()
+    verdicts = []
     sys.meta_path.append(witness)
     for pair in pairs:
         try:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from engine.config import Metrics
+from engine.config import MetricsSettings
 from engine.errors import AzrError
 
 
@@ -13,5 +13,7 @@ def write_stack(folder: Path, port: int) -> None:
     for file in (*source.rglob("*.yml"), *source.rglob("*.json")):
         target = folder / file.relative_to(source)
         target.parent.mkdir(parents=True, exist_ok=True)
-        text = file.read_text(encoding="utf-8").replace(f"127.0.0.1:{Metrics().port}", f"127.0.0.1:{port}")
+        text = file.read_text(encoding="utf-8").replace(
+            f"127.0.0.1:{MetricsSettings().port}", f"127.0.0.1:{port}"
+        )
         target.write_text(text, encoding="utf-8")

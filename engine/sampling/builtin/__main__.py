@@ -5,14 +5,15 @@ from pathlib import Path
 from engine.messages import SamplerSetup, Weights
 from engine.model.loading import load_model, pick_device
 from engine.model.tokenizer import Tokenizer
-from engine.node.link import Port, run_child
+from engine.node.link import EngineLink, run_child
 from engine.sampling.builtin.client import Ask
 from engine.sampling.builtin.decoder import Decoder
 
 
 def main() -> None:
-    port: Port[Ask] = Port(SamplerSetup, Ask)
-    setup, device = port.setup, pick_device()
+    port: EngineLink[Ask] = EngineLink(SamplerSetup, Ask)
+    setup = port.setup
+    device = pick_device()
     model = load_model(setup.model, setup.config.dtype, setup.config.selfplay.longest).to(device)
     decoder = Decoder(model, Tokenizer(Path(setup.model), chat=False), setup.config.sampler)
     while True:

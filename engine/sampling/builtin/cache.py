@@ -13,10 +13,10 @@ from engine.model.attention import Causal
 from engine.model.loading import Attend
 from engine.model.shape import Shape
 
-HEADROOM = 1.25  # A shelf grows this much past the need, in both directions, so that it is rarely copied.
+HEADROOM = 1.25  # A cache grows this much past the need, in both directions, so that it is rarely copied.
 
 
-class Shelf:
+class KVCache:
     """Padded keys and values for a list of sequences, in fp32 so that attention scores are too."""
 
     def __init__(self, shape: Shape, device: torch.device) -> None:
@@ -27,9 +27,11 @@ class Shelf:
         """Sequences may grow, and new ones may follow the old."""
         layers, _, rows, heads, width, head_size = self.data.shape
         if len(lengths) > rows or max(lengths) > width:
-            rows, width = int(HEADROOM * len(lengths)), int(HEADROOM * max(lengths)) + 8
+            rows = int(HEADROOM * len(lengths))
+            width = int(HEADROOM * max(lengths)) + 8
             held = (slice(None), slice(None), slice(len(self.lengths)), slice(None), slice(self.longest))
-            old, self.data = self.data, self.data.new_zeros(layers, 2, rows, heads, width, head_size)
+            old = self.data
+            self.data = self.data.new_zeros(layers, 2, rows, heads, width, head_size)
             self.data[held] = old[held]
         self.lengths = lengths
 
@@ -52,9 +54,10 @@ class Shelf:
         return self.data[:, :, : len(self.lengths), :, : self.longest], bias
 
 
-def prefill(prompts: Shelf, lengths: Sequence[int]) -> Attend:
-    """Attention over new prompts that lie end to end. It adds them to the shelf."""
-    first, device = len(prompts.lengths), prompts.data.device
+def prefill(prompts: KVCache, lengths: Sequence[int]) -> Attend:
+    """Attention over new prompts that lie end to end. It adds them to the cache."""
+    first = len(prompts.lengths)
+    device = prompts.data.device
     prompts.resize([*prompts.lengths, *lengths])
     causal = Causal(lengths, device)
     rows_T = torch.tensor(
@@ -70,31 +73,36 @@ def prefill(prompts: Shelf, lengths: Sequence[int]) -> Attend:
     return attend
 
 
-def decode(prompts: Shelf, samples: Shelf, owners: Sequence[int]) -> Attend:
+def decode(prompts: KVCache, samples: KVCache, owners: Sequence[int]) -> Attend:
     """Attention for one more token of every sample, where sample i follows prompt `owners[i]`."""
     device = samples.data.device
     rows_R = torch.arange(len(owners), device=device)
     columns_R = torch.tensor(samples.lengths, device=device)
     samples.resize([length + 1 for length in samples.lengths])
-    (shared, shared_bias_GP), (own, own_bias_RL) = prompts.view(), samples.view()
+    shared, shared_bias_GP = prompts.view()
+    own, own_bias_RL = samples.view()
     taken = [0] * len(prompts.lengths)
-    seats = []
+    slots = []
     for owner in owners:
-        seats.append(taken[owner])
+        slots.append(taken[owner])
         taken[owner] += 1
-    owners_R, seats_R = torch.tensor(owners, device=device), torch.tensor(seats, device=device)
+    owners_R = torch.tensor(owners, device=device)
+    slots_R = torch.tensor(slots, device=device)
     bias_R11S = torch.cat([shared_bias_GP[owners_R], own_bias_RL], -1)[:, None, None]
-    G, N, P = len(taken), max(taken), prompts.longest
+    G = len(taken)
+    N = max(taken)
+    P = prompts.longest
 
     def by_prompt(x_RKQX: Tensor, matrix_GKXY: Tensor) -> Tensor:
         """Multiplies each sample by its prompt's matrix, in one product for all that prompt's samples."""
         _, K, Q, X = x_RKQX.shape
-        seated_GKNQX = x_RKQX.new_zeros(G, K, N, Q, X)
-        seated_GKNQX[owners_R, :, seats_R] = x_RKQX
-        return (seated_GKNQX.view(G, K, N * Q, X) @ matrix_GKXY).view(G, K, N, Q, -1)[owners_R, :, seats_R]
+        grouped_GKNQX = x_RKQX.new_zeros(G, K, N, Q, X)
+        grouped_GKNQX[owners_R, :, slots_R] = x_RKQX
+        return (grouped_GKNQX.view(G, K, N * Q, X) @ matrix_GKXY).view(G, K, N, Q, -1)[owners_R, :, slots_R]
 
     def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        (shared_keys, shared_values), (own_keys, own_values) = shared[layer], own[layer]
+        shared_keys, shared_values = shared[layer]
+        own_keys, own_values = own[layer]
         own_keys[rows_R, :, columns_R] = key.float()
         own_values[rows_R, :, columns_R] = value.float()
         R, K, D = key.shape

@@ -5,7 +5,7 @@ from itertools import count
 import trio
 
 from engine.messages import Completion, Request, Weights
-from engine.node.link import Link
+from engine.node.link import ChildLink
 
 # Each message carries a ticket, and its reply the same one. The reply to `Weights` is their mismatch.
 Ask = tuple[int, Request | Weights]
@@ -16,7 +16,7 @@ Reply = tuple[int, _Result]
 class BuiltinSampler:
     """Works while a task runs `listen`."""
 
-    def __init__(self, link: Link[Reply]) -> None:
+    def __init__(self, link: ChildLink[Reply]) -> None:
         self._link = link
         self._tickets = count()
         self._waiting: dict[int, trio.MemorySendChannel[_Result]] = {}

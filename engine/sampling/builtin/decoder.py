@@ -8,7 +8,7 @@ from random import Random
 import torch
 from torch import Tensor
 
-from engine.config import Sampler as Settings
+from engine.config import SamplerSettings
 from engine.errors import AzrError
 from engine.messages import Completion, Request, Weights
 from engine.model.attention import Causal
@@ -23,7 +23,7 @@ _PREFILL_TOKENS = {"cpu": 512, "cuda": 8192}
 
 
 @dataclass(eq=False)
-class _Job:
+class _RunningRequest:
     ticket: int
     request: Request
     completions: list[Completion] = field(default_factory=list)
@@ -32,27 +32,30 @@ class _Job:
 
 @dataclass
 class _Row:
-    job: _Job
+    job: _RunningRequest
     completion: Completion
     rng: Random
 
 
 class Decoder:
-    """`_jobs` lines up with the shelf of prompts, and `_rows` with the shelf of samples.
+    """`_jobs` lines up with the cache of prompts, and `_rows` with the cache of samples.
 
     Running requests keep their keys and values when the weights change. Requests share none, so a new one
     never reads what older weights made.
     """
 
-    def __init__(self, model: Model, tokenizer: Tokenizer, settings: Settings) -> None:
+    def __init__(self, model: Model, tokenizer: Tokenizer, settings: SamplerSettings) -> None:
         prepack(model)
-        self._model, self._tokenizer, self._settings = model, tokenizer, settings
+        self._model = model
+        self._tokenizer = tokenizer
+        self._settings = settings
         self._version = 0
         self._waiting: list[tuple[int, int, Request]] = []
-        self._jobs: list[_Job] = []
+        self._jobs: list[_RunningRequest] = []
         self._rows: list[_Row] = []
         shape = Shape.of(model.config.to_dict())
-        self._prompts, self._samples = cache.Shelf(shape, model.device), cache.Shelf(shape, model.device)
+        self._prompts = cache.KVCache(shape, model.device)
+        self._samples = cache.KVCache(shape, model.device)
         self._cache_tokens = settings.cache_gb * 1e9 / (4 * shape.cached_values * cache.HEADROOM**2)
 
     @property
@@ -106,13 +109,13 @@ class Decoder:
         logprobs: list[float] = logprobs_TV[range(len(inputs)), tokens[1:]].tolist()
         return logprobs
 
-    def _admit(self) -> list[_Job]:
+    def _admit(self) -> list[_RunningRequest]:
         """The oldest steps' requests, while they fit at their full length. A lone request always does."""
-        admitted: list[_Job] = []
+        admitted: list[_RunningRequest] = []
         room = _PREFILL_TOKENS[self._model.device.type]
         while self._waiting and room > 0:
             _, ticket, request = self._waiting[0]
-            job = _Job(ticket, request, running=request.n)
+            job = _RunningRequest(ticket, request, running=request.n)
             together = [*self._jobs, *admitted, job]
             rows = sum(other.running for other in together)
             tokens = len(together) * max(len(other.request.prompt) for other in together)
@@ -124,11 +127,12 @@ class Decoder:
             room -= len(request.prompt)
         return admitted
 
-    def _prefill(self, jobs: list[_Job]) -> tuple[list[_Row], Tensor]:
+    def _prefill(self, jobs: list[_RunningRequest]) -> tuple[list[_Row], Tensor]:
         lengths = [len(job.request.prompt) for job in jobs]
         tokens = [token for job in jobs for token in job.request.prompt]
         positions = [position for length in lengths for position in range(length)]
-        rows, last_tokens = [], []
+        rows = []
+        last_tokens = []
         for job, end in zip(jobs, accumulate(lengths), strict=True):
             for index in range(job.request.n):
                 job.completions.append(Completion([], [], [], truncated=False))
@@ -152,7 +156,8 @@ class Decoder:
         return hidden_states(self._model, tokens_T, positions_T, attend)
 
     def _ended(self, row: _Row) -> bool:
-        tokens, request = row.completion.tokens, row.job.request
+        tokens = row.completion.tokens
+        request = row.job.request
         if tokens[-1] in self._tokenizer.end_ids:
             return True
         if request.stop:

@@ -1,4 +1,4 @@
-"""The engine's side of a weight broadcast: it tells the server what the courier is about to send."""
+"""The engine's side of a weight broadcast: it tells the server what the sender is about to send."""
 
 import socket
 from contextlib import suppress
@@ -9,12 +9,12 @@ import trio
 
 from engine.config import Precision
 from engine.errors import AzrError
-from engine.messages import Bucket, CourierSetup, Weights
-from engine.node.link import Link
+from engine.messages import Bucket, SenderSetup, Weights
+from engine.node.link import ChildLink
 from engine.sampling.sglang.http import Client
 
-# The courier first names its port. It then answers each version with the buckets that it will send.
-CourierReply = int | list[Bucket]
+# The sender first names its port. It then answers each version with the buckets that it will send.
+SenderReply = int | list[Bucket]
 GROUP = "azr"
 
 
@@ -24,8 +24,8 @@ class _Info(msgspec.Struct):
     tp_size: int
 
 
-async def prepare(client: Client, dtype: Precision) -> CourierSetup:
-    """Clears what an earlier run or courier may have left on the server."""
+async def prepare(client: Client, dtype: Precision) -> SenderSetup:
+    """Clears what an earlier run or sender may have left on the server."""
     with suppress(AzrError):
         await client.post("end_weight_update")
     with suppress(AzrError):
@@ -34,14 +34,14 @@ async def prepare(client: Client, dtype: Precision) -> CourierSetup:
     # Connecting a datagram socket sends nothing, and shows which of this node's addresses faces the server.
     with trio.socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         await probe.connect((urlsplit(client.url).hostname, 9))
-        return CourierSetup(probe.getsockname()[0], GROUP, 1 + info.tp_size, dtype)
+        return SenderSetup(probe.getsockname()[0], GROUP, 1 + info.tp_size, dtype)
 
 
-async def join(client: Client, courier: Link[CourierReply], setup: CourierSetup, backend: str) -> None:
+async def join(client: Client, sender: ChildLink[SenderReply], setup: SenderSetup, backend: str) -> None:
     await client.post(
         "init_weights_update_group",
         master_address=setup.host,
-        master_port=await courier.receive(),
+        master_port=await sender.receive(),
         rank_offset=1,
         world_size=setup.size,
         group_name=setup.group,
@@ -49,10 +49,12 @@ async def join(client: Client, courier: Link[CourierReply], setup: CourierSetup,
     )
 
 
-async def transfer(client: Client, courier: Link[CourierReply], dtype: Precision, weights: Weights) -> None:
+async def transfer(
+    client: Client, sender: ChildLink[SenderReply], dtype: Precision, weights: Weights
+) -> None:
     await client.post("begin_weight_update")
-    await courier.send(weights)
-    buckets = await courier.receive()
+    await sender.send(weights)
+    buckets = await sender.receive()
     assert isinstance(buckets, list)
     for bucket in buckets:
         await client.post(

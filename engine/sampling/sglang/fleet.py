@@ -31,7 +31,7 @@ class Member:
     server: Server | None = None
     weights: Weights | None = None  # None until its server has the fleet's current ones
     mismatch: float = 0.0  # on the check text of the last version that it loaded
-    veteran: bool = False  # whether any of its servers has served
+    has_served: bool = False  # whether any of its servers has served
     failure: BaseException | None = None
     open_samples: int = 0
     requests: set[trio.CancelScope] = field(default_factory=set)
@@ -51,19 +51,23 @@ class Fleet:
         on_restart: Callable[[str, BaseException], None],
         on_retry: Callable[[], None],
     ) -> None:
-        self.members, self._patience = members, patience
-        self._on_restart, self._on_retry = on_restart, on_retry
+        self.members = members
+        self._patience = patience
+        self._on_restart = on_restart
+        self._on_retry = on_retry
         self._weights: Weights | None = None
         self._changes = Level()
 
     async def sample(self, request: Request) -> list[Completion]:
         """All of a request's samples go to one server, the least loaded, and share its prefix cache."""
-        delays, failed = iter(_RETRY_DELAYS), None
+        delays = iter(_RETRY_DELAYS)
+        failed = None
         while True:
             while not (serving := [member for member in self.members if member.weights]):
                 await self._change()
             member = min(serving, key=lambda member: (member is failed, member.open_samples))
-            server, delay = member.server, 0.0
+            server = member.server
+            delay = 0.0
             try:
                 if completions := await self._send(member, request):
                     return completions
@@ -84,7 +88,7 @@ class Fleet:
         self._announce()
         while True:
             # One that is starting again is not waited for. One that is reading an older version is.
-            awaited = [member for member in self.members if member.server or not member.veteran]
+            awaited = [member for member in self.members if member.server or not member.has_served]
             if awaited and all(member.weights is weights for member in awaited):
                 return max(member.mismatch for member in awaited)
             await self._change()
@@ -93,15 +97,16 @@ class Fleet:
         """A member that fails before it has ever served is misconfigured, so that ends the run."""
         while True:
             try:
-                async with member.life(member.veteran) as server:
-                    member.server, member.failure = server, None
+                async with member.life(member.has_served) as server:
+                    member.server = server
+                    member.failure = None
                     try:
                         await self._keep_current(member, server)
                     finally:
                         member.server = None
                         self._take_out(member, None)
             except* (Died, Fault) as failures:
-                if not member.veteran:
+                if not member.has_served:
                     raise
                 self._on_restart(member.name, first(failures))
 
@@ -127,7 +132,8 @@ class Fleet:
                 if deadline.cancelled_caught:
                     raise Died(f"SGLang at {server.url} hung while loading version {weights.version}.")
                 if not member.failure and (member.weights or weights is self._weights):
-                    member.weights, member.veteran = weights, True
+                    member.weights = weights
+                    member.has_served = True
                     self._announce()
                 continue
             async with trio.open_nursery() as nursery:
@@ -147,7 +153,8 @@ class Fleet:
         raise Died(f"SGLang at {server.url} has not answered for {self._patience:g} s.")
 
     def _take_out(self, member: Member, failure: BaseException | None) -> None:
-        member.weights, member.failure = None, failure
+        member.weights = None
+        member.failure = failure
         for scope in member.requests:
             scope.cancel()
         self._announce()

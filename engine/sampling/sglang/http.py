@@ -11,7 +11,8 @@ import trio
 
 from engine.errors import AzrError, Died
 
-API_KEY, ADMIN_KEY = "AZR_SGLANG_API_KEY", "AZR_SGLANG_ADMIN_KEY"
+API_KEY = "AZR_SGLANG_API_KEY"
+ADMIN_KEY = "AZR_SGLANG_ADMIN_KEY"
 _PLAIN_ROUTES = ("generate", "health", "model_info", "server_info", "v1/models")
 # Only connecting has a limit here. A call's deadline is its caller's.
 _TIMEOUT = {"timeout": httpx2.Timeout(None, connect=30).as_dict()}

@@ -14,17 +14,17 @@ import torch.distributed as dist
 from safetensors import safe_open
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
-from engine.messages import Bucket, CourierSetup, Weights
+from engine.messages import Bucket, SenderSetup, Weights
 from engine.model.files import WEIGHTS
 from engine.model.loading import pick_device, torch_dtype
-from engine.node.link import Port, run_child
+from engine.node.link import EngineLink, run_child
 
 _BUCKET_BYTES = 512 << 20  # which the server must have free beside its cache
 _PATIENCE = timedelta(days=1)  # The fleet has the deadline, and ends this process.
 
 
 def main() -> None:
-    port: Port[Weights] = Port(CourierSetup, Weights)
+    port: EngineLink[Weights] = EngineLink(SenderSetup, Weights)
     device = pick_device()
     group = _open_group(port, device)
     limit = _BUCKET_BYTES // torch_dtype(port.setup.dtype).itemsize
@@ -53,8 +53,8 @@ def fill_buckets(shapes: Bucket, limit: int) -> list[Bucket]:
     return buckets
 
 
-def _open_group(port: Port[Weights], device: torch.device) -> Any:
-    setup: CourierSetup = port.setup
+def _open_group(port: EngineLink[Weights], device: torch.device) -> Any:
+    setup: SenderSetup = port.setup
     listener = socket.create_server((setup.host, 0))  # or the store would listen on every interface
     number = listener.getsockname()[1]
     store: Store = TCPStore(

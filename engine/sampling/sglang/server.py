@@ -56,7 +56,8 @@ class Server:
     """`transfer` gets a version into the paused server. By default the server reads the file itself."""
 
     def __init__(self, client: Client) -> None:
-        self.client, self.url = client, client.url
+        self.client = client
+        self.url = client.url
         self.transfer: Callable[[Weights], Awaitable[object]] = self._read_file
         self._adapters = Adapters(client)
         self._fingerprints: dict[str, int] = {}
@@ -150,7 +151,8 @@ class Server:
                     f"SGLang at {self.url} reported loading version {weights.version}, but ignored {name}. "
                     "It must serve the same model, unquantized, and see the weights at the same path."
                 )
-        self._fingerprints, self._checksums = weights.fingerprints, checksums
+        self._fingerprints = weights.fingerprints
+        self._checksums = checksums
 
     async def _complete(self, request: Request, adapter: LoadedAdapter | None) -> Completion:
         meta = await self._generate(request, adapter, request.max_tokens)

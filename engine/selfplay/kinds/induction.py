@@ -70,14 +70,16 @@ def f("""
 
 
 def _read_blocks(answer: str, settings: SelfPlay) -> Task | None:
-    inputs, messages = blocks(answer, "input"), blocks(answer, "message")
+    inputs = blocks(answer, "input")
+    messages = blocks(answer, "message")
     count = settings.induction_inputs
     return Task("", tuple(inputs[:count]), message=messages[0]) if messages and len(inputs) >= count else None
 
 
 def _read_script(text: str, settings: SelfPlay) -> Task | None:
     """The calls are the inputs. The first line that is a comment, if there is one, is the message."""
-    inputs, count = CALL.findall("print(f(" + text), settings.induction_inputs
+    inputs = CALL.findall("print(f(" + text)
+    count = settings.induction_inputs
     message = next((line.lstrip("# ") for line in text.splitlines() if line.startswith("#")), "")
     return Task("", tuple(inputs[:count]), message=message) if len(inputs) >= count else None
 

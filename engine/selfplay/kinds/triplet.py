@@ -69,7 +69,8 @@ def proposer_forms(goal: str) -> dict[Style, Form[Task]]:
 
 
 def _read_blocks(answer: str, _: SelfPlay) -> Task | None:
-    programs, inputs = blocks(answer, "python"), blocks(answer, "input")
+    programs = blocks(answer, "python")
+    inputs = blocks(answer, "input")
     return Task(programs[0], (inputs[0],)) if programs and inputs else None
 
 
