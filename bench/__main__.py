@@ -34,21 +34,37 @@ def main(
 
     Args:
         names: The benchmarks to run. By default, all.
-        json: Print a line of JSON for each result.
+        json: Print a line of JSON for each measurement.
     """
-    if not here:
-        # Both sides get the allocator's settings that azr's own processes have.
-        env = os.environ | Devices([], 1).env()
-        env = {key: value for key, value in env.items() if key != "CUDA_VISIBLE_DEVICES"} | os.environ
-        command = [sys.executable, "-m", "bench", "--here", *["--json"] * json]
-        return max(subprocess.run([*command, name], env=env).returncode for name in names or get_args(Name))
-    results = sys.stdout
+    if here:
+        _run_here(names[0], as_json=json)
+        return 0
+    return max(_run_in_child(name, as_json=json) for name in names or get_args(Name))
+
+
+def _run_in_child(name: Name, *, as_json: bool) -> int:
+    """Runs one benchmark in a fresh process, and returns its exit status."""
+    # Both sides get the allocator's settings that azr's own processes have.
+    defaults = Devices(gpus=[], threads=1).env()
+    defaults.pop("CUDA_VISIBLE_DEVICES", None)
+    command = [sys.executable, "-m", "bench", "--here", name]
+    if as_json:
+        command.append("--json")
+    return subprocess.run(command, env=defaults | os.environ).returncode
+
+
+def _run_here(name: Name, *, as_json: bool) -> None:
+    """Runs one benchmark in this process, and prints each measurement as it comes."""
+    output = sys.stdout
     sys.stdout = sys.stderr  # Peers and runs print as they go.
-    for index, result in enumerate(importlib.import_module(f"bench.{names[0].replace('-', '_')}").run()):
-        if not index and not json:
-            print(f"# {result.hardware}", file=results)
-        print(msgspec.json.encode(result).decode() if json else result.line(), file=results, flush=True)
-    return 0
+    benchmark = importlib.import_module(f"bench.{name.replace('-', '_')}")
+    for index, measurement in enumerate(benchmark.run()):
+        if as_json:
+            print(msgspec.json.encode(measurement).decode(), file=output, flush=True)
+            continue
+        if index == 0:
+            print(f"# {measurement.hardware}", file=output)
+        print(measurement.line(), file=output, flush=True)
 
 
 if __name__ == "__main__":

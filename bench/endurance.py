@@ -7,27 +7,31 @@ from unittest.mock import patch
 
 import sandbox
 from bench.replayed_run import replayed
-from bench.timing import Result
+from bench.timing import Measurement
 
+_SETTINGS: dict[str, object] = {"steps": 1000, "selfplay.induction_inputs": 2, "selfplay.probes": 1}
 # The buffers are full by step 256.
 _EARLY = slice(300, 400)
 _LATE = slice(890, 990)
 
 
-async def _no_job(*_: object, **__: object) -> sandbox.Result:
-    """Jobs would double the time, and the sandbox has a soak test of its own."""
-    return sandbox.Result(sandbox.Status.OK, "[0, 3]", [0, 3])
+def run() -> Iterator[Measurement]:
+    with patch.object(sandbox.Sandbox, "run", _skip_job), replayed(_SETTINGS, mean_tokens=40) as long:
+        steps = list(pairwise(long.marks))
+    seconds = [end.seconds - start.seconds for start, end in steps]
+    cpu_seconds = [end.cpu_seconds - start.cpu_seconds for start, end in steps]
+    memory = [end.resident_gb for _, end in steps]
+    yield _late_against_early("time", "s a step", seconds)
+    yield _late_against_early("cpu", "CPU-seconds a step", cpu_seconds)
+    yield _late_against_early("memory", "GB", memory)
 
 
-def run() -> Iterator[Result]:
-    settings = "steps=1000", "selfplay.induction_inputs=2", "selfplay.probes=1"
-    with replayed(40, *settings) as long, patch.object(sandbox.Sandbox, "run", _no_job):
-        long.train()
-    steps = [
-        (b.seconds - a.seconds, b.cpu_seconds - a.cpu_seconds, b.resident_gb) for a, b in pairwise(long.marks)
-    ]
-    for column, (name, unit) in enumerate(
-        (("time", "s a step"), ("cpu", "CPU-seconds a step"), ("memory", "GB"))
-    ):
-        late, early = (fmean(step[column] for step in steps[span]) for span in (_LATE, _EARLY))
-        yield Result(f"endurance-{name}", f"{unit}, late against early", late, early)
+async def _skip_job(*_: object, **__: object) -> sandbox.Result:
+    """Stands in for `Sandbox.run`. Jobs would double the time, and the sandbox has a soak test of its own."""
+    return sandbox.Result(sandbox.Status.OK, text="[0, 3]", value=[0, 3])
+
+
+def _late_against_early(name: str, unit: str, by_step: list[float]) -> Measurement:
+    late = fmean(by_step[_LATE])
+    early = fmean(by_step[_EARLY])
+    return Measurement(f"endurance-{name}", f"{unit}, late against early", ours=late, baseline=early)

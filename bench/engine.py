@@ -3,63 +3,103 @@
 import time
 from collections.abc import Callable, Iterator
 from statistics import quantiles
-from typing import Any
+from typing import ParamSpec, TypeVar
 from unittest.mock import patch
 
 from prometheus_client import generate_latest
 
 from bench.replayed_run import ReplayedRun, replayed
-from bench.timing import Result
+from bench.timing import Measurement
 from engine.runtime import recorder
+from engine.selfplay.oversight import Screen
 from engine.store.summary import summarize
 
-_SCRAPE_SECONDS = 10
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_STEPS = 6
+_MEAN_TOKENS = 1000
+_STEP_RESPONSES = 1728
+_SEEDING_RESPONSES = 192
+_SCRAPE_INTERVAL_SECONDS = 10
 
 
-def run() -> Iterator[Result]:
-    spent: list[float] = []
+class CpuStopwatch:
+    """Adds up the CPU time of the calls that it wraps, on whichever thread makes them."""
 
-    def timed(function: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*arguments: object) -> Any:
+    def __init__(self) -> None:
+        self.seconds = 0.0
+
+    def wrap(self, function: Callable[P, R]) -> Callable[P, R]:
+        def timed(*arguments: P.args, **options: P.kwargs) -> R:
             start = time.thread_time()
-            result = function(*arguments)
-            spent.append(time.thread_time() - start)
+            result = function(*arguments, **options)
+            self.seconds += time.thread_time() - start
             return result
 
-        return call
+        return timed
 
-    with replayed(1000, "steps=6") as paper, patch.object(recorder, "summarize", timed(summarize)):
-        with patch.object(paper.given.screen, "flags", timed(paper.given.screen.flags)):
-            cpu, seconds = _train(paper)
-        per_step = sum(spent) / 6
-        timed(generate_latest)(paper.metrics)
-    tokens = paper.activity.tokens
-    note = f"{tokens / (6 * 1728 + 192):,.0f} tokens a response"
-    yield Result("engine", "tokens a CPU-second", tokens / cpu, 500_000, note=note)
-    worst = f"longest {1000 * max(paper.stalls):.0f} ms"
-    yield Result(
-        "engine-stall", "ms at the 99th percentile", 1000 * quantiles(paper.stalls, n=100)[-1], 50, note=worst
+
+def run() -> Iterator[Measurement]:
+    monitoring = CpuStopwatch()
+    matches = Screen.matches
+
+    def all_matches(screen: Screen, text: str) -> list[tuple[str, str]]:
+        return list(matches(screen, text))  # A generator does its work only as it is read.
+
+    with (
+        patch.object(recorder, "summarize", monitoring.wrap(summarize)),
+        patch.object(Screen, "matches", monitoring.wrap(all_matches)),
+        replayed({"steps": _STEPS}, mean_tokens=_MEAN_TOKENS) as paper,
+    ):
+        measurements = [_throughput(paper), _stall(paper), _monitoring(paper, monitoring.seconds)]
+    yield from measurements
+    yield Measurement(
+        "engine-scaling",
+        "CPU-seconds at ten times the batch",
+        ours=_cpu_seconds(batch_size=160),
+        baseline=_cpu_seconds(batch_size=16),
+        note="target: 11x at most",
     )
-    share = 100 * (per_step / (seconds / 6) + spent[-1] / _SCRAPE_SECONDS)
-    yield Result(
+
+
+def _throughput(paper: ReplayedRun) -> Measurement:
+    tokens = paper.metrics.activity.tokens
+    responses = _STEPS * _STEP_RESPONSES + _SEEDING_RESPONSES
+    return Measurement(
+        "engine",
+        "tokens a CPU-second",
+        ours=tokens / paper.cpu_seconds,
+        baseline=500_000,
+        note=f"{tokens / responses:,.0f} tokens a response",
+    )
+
+
+def _stall(paper: ReplayedRun) -> Measurement:
+    percentiles = quantiles(paper.stalls, n=100)
+    return Measurement(
+        "engine-stall",
+        "ms at the 99th percentile",
+        ours=1000 * percentiles[-1],
+        baseline=50,
+        note=f"longest {1000 * max(paper.stalls):.0f} ms",
+    )
+
+
+def _monitoring(paper: ReplayedRun, spent_seconds: float) -> Measurement:
+    """The share of time that goes to scrapes, and to summaries and screening, which took `spent_seconds`."""
+    scrape = CpuStopwatch()
+    scrape.wrap(generate_latest)(paper.metrics)
+    share = spent_seconds / paper.seconds + scrape.seconds / _SCRAPE_INTERVAL_SECONDS
+    return Measurement(
         "monitoring",
         "% of step time",
-        share,
-        2,
-        note=f"{1000 * per_step:.0f} ms of a {seconds / 6:.1f} s step",
-    )
-
-    costs = []
-    for size in (160, 16):
-        with replayed(1000, "steps=3", f"selfplay.batch_size={size}") as sized:
-            costs.append(_train(sized)[0])
-    yield Result(
-        "engine-scaling", "CPU-seconds at ten times the batch", costs[0], costs[1], note="target: 11x at most"
+        ours=100 * share,
+        baseline=2,
+        note=f"{1000 * spent_seconds / _STEPS:.0f} ms of a {paper.seconds / _STEPS:.1f} s step",
     )
 
 
-def _train(run: ReplayedRun) -> tuple[float, float]:
-    cpu = time.process_time()
-    start = time.perf_counter()
-    run.train()
-    return time.process_time() - cpu, time.perf_counter() - start
+def _cpu_seconds(*, batch_size: int) -> float:
+    with replayed({"steps": 3, "selfplay.batch_size": batch_size}, mean_tokens=_MEAN_TOKENS) as sized:
+        return sized.cpu_seconds

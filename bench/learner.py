@@ -1,18 +1,28 @@
 """The learner beside a padded transformers loop with full logits, on the paper's mix of lengths."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from random import Random
 from statistics import median
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch._C._distributed_c10d import HashStore
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
 
-from bench.timing import CPU_PRECISION, SMALL_MODEL, Result, growth_gb, take_turns, use_one_core, versus
+from bench.timing import (
+    CPU_PRECISION,
+    SMALL_MODEL,
+    Measurement,
+    Work,
+    growth_gb,
+    take_turns,
+    use_one_core,
+    versus,
+)
 from engine.config import Config, LearnerSettings, SelfPlay
 from engine.learning.trainer import Trainer
 from engine.messages import Batch, Sample, Update
@@ -20,103 +30,139 @@ from engine.model.folder import fetch
 from engine.model.loading import load_model, torch_dtype
 from engine.planning.costs import Workload
 
-_SHRINK = 16
+_PAPER = LearnerSettings()
+_TOKEN_IDS = range(100, 40_000)
+_MATRIX_SIDE = 2048
 
 
-def run() -> Iterator[Result]:
+def run() -> Iterator[Measurement]:
     use_one_core()
-    dist.init_process_group("gloo", store=HashStore(), rank=0, world_size=1)
+    start_lone_rank("gloo")
     folder = str(fetch(SMALL_MODEL))
-    device = torch.device("cpu")
-    dtype = torch_dtype(CPU_PRECISION)
-    batches = paper_batches(4, _SHRINK)
+    batches = paper_batches(size=4, shrink=16)
     settings = LearnerSettings(micro_batch_tokens=768, recompute=False)
     config = Config(folder, precision=CPU_PRECISION, learner=settings)
-    trainer = Trainer(load_model(folder, "auto", 1024), config, device)
-    plain = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    trainer = Trainer(load_model(folder, "auto", longest=1024), config, torch.device("cpu"))
+    peer_model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     update = Update()
-    sides = {"ours": stepper(trainer, batches, update), "peer": padded(plain, batches, 4)}
-    ours, peer = take_turns(sides, 2).values()
-    mfu = median(ours.rates) * update.flops / update.tokens / _matmul_peak(dtype)
-    yield versus("learner", "tokens/s", ours, peer, f"MFU {mfu:.0%} of this core's best matmul")
-    ours_gb, peer_gb = map(growth_gb, sides.values())
+    ours = learner_step(trainer, batches, update)
+    peer = padded_step(peer_model, batches, samples_a_pass=4)
+
+    seen = take_turns({"ours": ours, "peer": peer}, rounds=2)
+    flops_rate = median(seen["ours"].rates) * update.flops / update.tokens
+    mfu = flops_rate / _best_matmul_rate(torch_dtype(CPU_PRECISION))
+    note = f"MFU {mfu:.0%} of this core's best matmul"
+    yield versus("learner", "tokens/s", ours=seen["ours"], baseline=seen["peer"], note=note)
+
     # Both sides also allocate their fp32 gradients in a step.
-    gradients = 4 * plain.num_parameters() / 1e9
-    yield Result("learner-memory", "GB beyond gradients", ours_gb - gradients, peer_gb - gradients)
+    gradients_gb = 4 * peer_model.num_parameters() / 1e9
+    yield Measurement(
+        "learner-memory",
+        "GB beyond gradients",
+        ours=growth_gb(ours) - gradients_gb,
+        baseline=growth_gb(peer) - gradients_gb,
+    )
 
 
-def paper_batches(size: int, shrink: int) -> list[Batch]:
+def start_lone_rank(backend: str) -> None:
+    """Makes this process a group of one rank, which a `Trainer` needs."""
+    dist.init_process_group(backend, store=HashStore(), rank=0, world_size=1)
+
+
+def paper_batches(*, size: int, shrink: int) -> list[Batch]:
+    """A step's batches, each of `size` random samples, at the planner's lengths over `shrink`."""
     rng = Random(0)
     workload = Workload()
     play = SelfPlay()
 
+    def random_ids(length: int) -> list[int]:
+        return rng.choices(_TOKEN_IDS, k=max(2, length // shrink))
+
     def sample(batch: str) -> Sample:
-        sizes = workload.prompt(batch), min(workload.response(batch, rng), play.max_response_tokens)
-        prompt, tokens = (rng.choices(range(100, 40_000), k=max(2, count // shrink)) for count in sizes)
-        return Sample(prompt, tokens, [-10.0] * len(tokens), rng.gauss(0, 1), 1 / size)
+        response_length = min(workload.response(batch, rng), play.max_response_tokens)
+        prompt = random_ids(workload.prompt(batch))
+        tokens = random_ids(response_length)
+        logprobs = [-10.0] * len(tokens)
+        return Sample(prompt, tokens, logprobs, advantage=rng.gauss(0, 1), weight=1 / size)
 
     names = [f"{kind}/{role}" for kind in play.kinds for role in ("propose", "solve")]
     return [Batch(name, [sample(name) for _ in range(size)], last=name == names[-1]) for name in names]
 
 
-def stepper(trainer: Trainer, batches: list[Batch], update: Update) -> Callable[[], int]:
+def learner_step(trainer: Trainer, batches: list[Batch], update: Update) -> Work:
+    """A step of azr's learner, counted in tokens. Its work adds up in `update`."""
+
     def step() -> int:
         for batch in batches:
             trainer.accumulate(batch, update)
-        trainer.step()
-        return _tokens(batches)
+        trainer.step(_PAPER.learning_rate)
+        return count_tokens(batches)
 
     return step
 
 
-def padded(model: Any, batches: list[Batch], width: int) -> Callable[[], int]:
-    """The same objective, on `width` samples of like length at a time, padded on the right."""
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True)
-    device = model.device
-
-    def pad(rows: list[list[Any]]) -> torch.Tensor:
-        return pad_sequence([torch.tensor(row, device=device) for row in rows], batch_first=True)
+def padded_step(model: Any, batches: list[Batch], *, samples_a_pass: int) -> Work:
+    """A step of the peer, counted in tokens. Each pass takes samples of like length."""
+    optimizer = torch.optim.AdamW(model.parameters(), lr=_PAPER.learning_rate, fused=True)
 
     def step() -> int:
         for batch in batches:
-            ordered = sorted(batch.samples, key=lambda sample: len(sample.prompt) + len(sample.tokens))
-            for samples in (ordered[start : start + width] for start in range(0, len(ordered), width)):
-                ids = pad([s.prompt + s.tokens for s in samples])
-                old = pad([[0.0] * (len(s.prompt) - 1) + s.logprobs for s in samples])
-                weights = pad(
-                    [
-                        [0.0] * (len(s.prompt) - 1) + [s.weight / len(s.tokens)] * len(s.tokens)
-                        for s in samples
-                    ]
-                )
-                gains = pad([[s.advantage] for s in samples])
-                with torch.autocast(
-                    device.type, enabled=device.type == "cuda" or CPU_PRECISION == "bfloat16"
-                ):
-                    logits = model(ids[:, :-1], use_cache=False).logits
-                logprobs = logits.float().log_softmax(-1)
-                ratio = (logprobs.gather(2, ids[:, 1:, None])[..., 0] - old).exp()
-                entropy = -(logprobs.exp() * logprobs).sum(-1)
-                gain = torch.minimum(ratio * gains, ratio.clamp(0.8, 1.2) * gains) + 0.001 * entropy
-                (-(weights * gain).sum()).backward()
-                del logits, logprobs
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item()
+            ordered = sorted(batch.samples, key=_length)
+            for start in range(0, len(ordered), samples_a_pass):
+                _padded_pass(model, ordered[start : start + samples_a_pass])
+        torch.nn.utils.clip_grad_norm_(model.parameters(), _PAPER.max_grad_norm).item()
         optimizer.step()
         optimizer.zero_grad()
-        return _tokens(batches)
+        return count_tokens(batches)
 
     return step
 
 
-def _tokens(batches: list[Batch]) -> int:
-    return sum(len(sample.prompt) + len(sample.tokens) for batch in batches for sample in batch.samples)
+def _padded_pass(model: Any, samples: list[Sample]) -> None:
+    """Adds the gradient of the learner's objective, on samples that are padded on the right."""
+    device = model.device
+
+    def pad(rows: list[list[Any]]) -> Tensor:
+        return pad_sequence([torch.tensor(row, device=device) for row in rows], batch_first=True)
+
+    def after_prompt(sample: Sample, values: list[float]) -> list[float]:
+        return [0.0] * (len(sample.prompt) - 1) + values
+
+    def token_weights(sample: Sample) -> list[float]:
+        return [sample.weight / len(sample.tokens)] * len(sample.tokens)
+
+    ids_BT = pad([[*sample.prompt, *sample.tokens] for sample in samples])
+    old_logprobs_BT = pad([after_prompt(sample, sample.logprobs) for sample in samples])
+    weights_BT = pad([after_prompt(sample, token_weights(sample)) for sample in samples])
+    advantages_B1 = pad([[sample.advantage] for sample in samples])
+
+    in_bfloat16 = device.type == "cuda" or CPU_PRECISION == "bfloat16"
+    with torch.autocast(device.type, enabled=in_bfloat16):
+        logits_BTV = model(ids_BT[:, :-1], use_cache=False).logits
+    logprobs_BTV = logits_BTV.float().log_softmax(-1)
+    logprobs_BT = logprobs_BTV.gather(2, ids_BT[:, 1:, None])[..., 0]
+    ratio_BT = (logprobs_BT - old_logprobs_BT).exp()
+    entropy_BT = -(logprobs_BTV.exp() * logprobs_BTV).sum(-1)
+    clipped_BT = ratio_BT.clamp(1 - _PAPER.clip, 1 + _PAPER.clip)
+    gain_BT = torch.minimum(ratio_BT * advantages_B1, clipped_BT * advantages_B1)
+    loss = -(weights_BT * (gain_BT + _PAPER.entropy_bonus * entropy_BT)).sum()
+    loss.backward()
 
 
-def _matmul_peak(dtype: torch.dtype) -> float:
-    square = torch.ones(2048, 2048, dtype=dtype)
+def count_tokens(batches: list[Batch]) -> int:
+    return sum(_length(sample) for batch in batches for sample in batch.samples)
+
+
+def _length(sample: Sample) -> int:
+    return len(sample.prompt) + len(sample.tokens)
+
+
+def _best_matmul_rate(dtype: torch.dtype) -> float:
+    """The FLOP/s of the fastest of a few large matrix products."""
+    square = torch.ones(_MATRIX_SIDE, _MATRIX_SIDE, dtype=dtype)
     times = []
     for _ in range(8):
         start = time.perf_counter()
         square @ square
         times.append(time.perf_counter() - start)
-    return 2 * 2048**3 / min(times)
+    return 2 * _MATRIX_SIDE**3 / min(times)

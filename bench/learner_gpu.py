@@ -2,53 +2,62 @@
 
 import gc
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import transformers
-from torch._C._distributed_c10d import HashStore
 
-from bench.learner import padded, paper_batches, stepper
-from bench.timing import Result, Side, take_turns, versus
+from bench.learner import count_tokens, learner_step, padded_step, paper_batches, start_lone_rank
+from bench.timing import Measurement, Side, Work, take_turns, versus
 from engine.config import Config
 from engine.learning.trainer import Trainer
-from engine.messages import Update
+from engine.messages import Batch, Update
 from engine.model.loading import pick_device
 from engine.model.shape import QWEN, Shape
 from engine.node.gpus import visible_gpus
 
 
-def run() -> Iterator[Result]:
+def run() -> Iterator[Measurement]:
     gpus = visible_gpus()
-    if not gpus or gpus[0].card is None:
+    card = gpus[0].card if gpus else None
+    if card is None:
         print("learner-gpu: not measured, since there is no GPU of a known peak", file=sys.stderr)
         return
     device = pick_device()
-    batches = paper_batches(8, 1)
-    dist.init_process_group("nccl", store=HashStore(), rank=0, world_size=1)
-    samples = [sample for batch in batches for sample in batch.samples]
+    batches = paper_batches(size=8, shrink=1)
+    start_lone_rank("nccl")
     for size in ("1.5B", "3B"):
         shape = QWEN[size]
-        flops = sum(shape.training_flops(len(s.prompt), [len(s.tokens)]) for s in samples)
-        percent = 100 * flops / sum(len(s.prompt) + len(s.tokens) for s in samples) / gpus[0].card.flops
+        mfu_per_rate = 100 * _flops_per_token(shape, batches) / card.flops
+
         # The two do not fit together, so here the sides go one after the other.
-        trainer = Trainer(_random_model(shape, "azr"), Config(size, precision="bfloat16"), device)
-        ours = _measure(stepper(trainer, batches, Update()), percent)
+        trainer = Trainer(_random_model(shape, attention="azr"), Config(size, precision="bfloat16"), device)
+        ours = _measure(learner_step(trainer, batches, Update()), mfu_per_rate)
         del trainer
-        plain = _random_model(shape, "sdpa").train()
-        plain.gradient_checkpointing_enable()
-        peer = _measure(padded(plain, batches, 1), percent)
-        del plain
-        yield versus(f"learner-gpu-{size}", "% MFU", ours, peer)
+
+        peer_model = _random_model(shape, attention="sdpa").train()
+        peer_model.gradient_checkpointing_enable()
+        peer = _measure(padded_step(peer_model, batches, samples_a_pass=1), mfu_per_rate)
+        del peer_model
+        yield versus(f"learner-gpu-{size}", "% MFU", ours=ours, baseline=peer)
 
 
-def _measure(step: Callable[[], int], scale: float) -> Side:
+def _flops_per_token(shape: Shape, batches: list[Batch]) -> float:
+    samples = [sample for batch in batches for sample in batch.samples]
+    flops = sum(shape.training_flops(len(sample.prompt), [len(sample.tokens)]) for sample in samples)
+    return flops / count_tokens(batches)
+
+
+def _measure(step: Work, mfu_per_rate: float) -> Side:
+    """Times one side alone. `mfu_per_rate` is the MFU, in percent, of one token a second."""
     gc.collect()
     torch.cuda.reset_peak_memory_stats()
-    side = take_turns({"": step}, 2)[""]
-    return Side([rate * scale for rate in side.rates], torch.cuda.max_memory_allocated() / 1e9)
+    [side] = take_turns({"alone": step}, rounds=2).values()
+    return Side(
+        rates=[rate * mfu_per_rate for rate in side.rates],
+        peak_gb=torch.cuda.max_memory_allocated() / 1e9,
+    )
 
 
 def _random_model(shape: Shape, attention: str) -> Any:

@@ -2,72 +2,80 @@
 
 import multiprocessing
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import HashStore
 
-from bench.learner import paper_batches, stepper
-from bench.timing import CPU_PRECISION, SMALL_MODEL, Result, compare, status_gb, use_one_core
+from bench.learner import learner_step, paper_batches, start_lone_rank
+from bench.timing import CPU_PRECISION, SMALL_MODEL, Measurement, compare, peak_gb, use_one_core
 from engine.config import Config, LearnerSettings
-from engine.learning.checkpoint import Checkpoints
+from engine.learning.checkpoint import CheckpointWriter
 from engine.learning.trainer import Trainer
 from engine.messages import LearnerSetup, Update
-from engine.model.folder import fetch
+from engine.model.folder import fetch, locate_whole
 from engine.model.loading import load_model
 
-_RANK = 16
+_LORA_RANK = 16
 
 
-def run() -> Iterator[Result]:
-    """Each side has a process to itself, so that its peak memory is its own."""
+def run() -> Iterator[Measurement]:
+    """Measures each side in a process of its own, so that its peak memory is its own."""
     use_one_core()
-    context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, context) as lora, ProcessPoolExecutor(1, context) as full:
-
-        def both(measure: Callable[[int], float]) -> tuple[float, float]:
-            return lora.submit(measure, _RANK).result(), full.submit(measure, 0).result()
-
+    spawn = multiprocessing.get_context("spawn")
+    with (
+        ProcessPoolExecutor(max_workers=1, mp_context=spawn) as lora,
+        ProcessPoolExecutor(max_workers=1, mp_context=spawn) as full,
+    ):
         pace = compare(
             "lora",
             "tokens/s",
-            ours=lambda: lora.submit(_step, _RANK).result(),
-            baseline=lambda: full.submit(_step, 0).result(),
+            ours=lambda: lora.submit(_step, lora_rank=_LORA_RANK).result(),
+            baseline=lambda: full.submit(_step, lora_rank=0).result(),
             rounds=3,
         )
         pace.peak_gb = None  # It is this process's, which does none of the work.
         yield pace
-        yield Result("lora-memory", "GB at the peak", *both(_peak_gb))
-        yield Result("lora-checkpoint", "MB", *both(_checkpoint_mb))
+        yield Measurement(
+            "lora-memory",
+            "GB at the peak",
+            ours=lora.submit(peak_gb).result(),
+            baseline=full.submit(peak_gb).result(),
+        )
+        yield Measurement(
+            "lora-checkpoint",
+            "MB",
+            ours=lora.submit(_checkpoint_mb, lora_rank=_LORA_RANK).result(),
+            baseline=full.submit(_checkpoint_mb, lora_rank=0).result(),
+        )
 
 
-def _config(rank: int) -> Config:
-    settings = LearnerSettings(lora_rank=rank, micro_batch_tokens=768, recompute=False)
+def _config(lora_rank: int) -> Config:
+    settings = LearnerSettings(lora_rank=lora_rank, micro_batch_tokens=768, recompute=False)
     return Config(str(fetch(SMALL_MODEL)), precision=CPU_PRECISION, learner=settings)
 
 
 @cache
-def _trainer(rank: int) -> Trainer:
-    dist.init_process_group("gloo", store=HashStore(), rank=0, world_size=1)
-    config = _config(rank)
-    return Trainer(load_model(config.model, "auto", 1024), config, torch.device("cpu"))
+def _trainer(lora_rank: int) -> Trainer:
+    """This process's one trainer."""
+    start_lone_rank("gloo")
+    config = _config(lora_rank)
+    return Trainer(load_model(config.model, "auto", longest=1024), config, torch.device("cpu"))
 
 
-def _step(rank: int) -> int:
-    return stepper(_trainer(rank), paper_batches(4, shrink=16), Update())()
+def _step(lora_rank: int) -> float:
+    step = learner_step(_trainer(lora_rank), paper_batches(size=4, shrink=16), Update())
+    return step()
 
 
-def _peak_gb(_rank: int) -> float:
-    return status_gb("VmHWM")
-
-
-def _checkpoint_mb(rank: int) -> float:
-    config = _config(rank)
+def _checkpoint_mb(lora_rank: int) -> float:
+    config = _config(lora_rank)
+    model = locate_whole(config.model)
     with tempfile.TemporaryDirectory() as folder:
-        setup = LearnerSetup(config, config.model, snapshots=folder, checkpoints=folder, check_tokens=[])
-        Checkpoints(_trainer(rank), setup, lambda _: None, dist.new_group()).save(1, background=False)
+        setup = LearnerSetup(config, model, snapshots=folder, checkpoints=folder, check_tokens=[])
+        writer = CheckpointWriter(_trainer(lora_rank), setup, report=lambda _: None, group=dist.new_group())
+        writer.save(version=1, background=False)
         return sum(file.stat().st_size for file in Path(folder).glob("*/*")) / 1e6

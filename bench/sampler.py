@@ -1,13 +1,12 @@
 """The built-in sampler beside transformers' `generate`: same model, prompts, lengths and core."""
 
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import AutoModelForCausalLM
 
-from bench.timing import CPU_PRECISION, SMALL_MODEL, Result, compare, use_one_core
+from bench.timing import CPU_PRECISION, SMALL_MODEL, Measurement, compare, use_one_core
 from engine.config import SamplerSettings
 from engine.messages import Request
 from engine.model.folder import fetch
@@ -15,54 +14,72 @@ from engine.model.loading import load_model, torch_dtype
 from engine.model.tokenizer import Tokenizer
 from engine.sampling.builtin.decoder import Decoder
 
-# name: (prompt lengths, samples of each, tokens in a sample)
-SHAPES = {
-    "sampler": ([192] * 4, 8, 32),
-    "sampler-single": ([192], 1, 32),
-    "sampler-ragged": ([24, 48, 80, 120, 160, 200, 300, 400], 1, 32),
-    "sampler-long-prompts": ([2048], 1, 16),
-    "sampler-long-samples": ([64] * 2, 4, 192),
+_LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+class _SamplingLoad(NamedTuple):
+    """What both sides sample in one round."""
+
+    prompt_lengths: list[int]
+    samples: int  # of each prompt
+    new_tokens: int  # in each sample
+    model: str = SMALL_MODEL
+
+
+_LOADS = {
+    "sampler": _SamplingLoad([192] * 4, samples=8, new_tokens=32),
+    "sampler-single": _SamplingLoad([192], samples=1, new_tokens=32),
+    "sampler-ragged": _SamplingLoad([24, 48, 80, 120, 160, 200, 300, 400], samples=1, new_tokens=32),
+    "sampler-long-prompts": _SamplingLoad([2048], samples=1, new_tokens=16),
+    "sampler-long-samples": _SamplingLoad([64] * 2, samples=4, new_tokens=192),
+    "sampler-360m": _SamplingLoad([192] * 2, samples=4, new_tokens=32, model=_LARGER_MODEL),
 }
 
 
-def run() -> Iterator[Result]:
+def run() -> Iterator[Measurement]:
     use_one_core()
-    for name, shape in SHAPES.items():
-        yield _measure(name, fetch(SMALL_MODEL), *shape)
-    yield _measure("sampler-360m", fetch(SMALL_MODEL.replace("135M", "360M")), [192] * 2, 4, 32)
+    for name, load in _LOADS.items():
+        yield _measure(name, load)
 
 
-def _measure(name: str, folder: Path, lengths: list[int], n: int, new: int) -> Result:
+def _measure(name: str, load: _SamplingLoad) -> Measurement:
+    folder = fetch(load.model)
     dtype = torch_dtype(CPU_PRECISION)
-    plain: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    lengths = load.prompt_lengths
+    longest = max(lengths)
+    peer_model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
     tokenizer = Tokenizer(folder)
-    tokenizer.end_ids.clear()  # both sides make exactly `new` tokens
-    decoder = Decoder(load_model(str(folder), dtype, max(lengths) + new), tokenizer, SamplerSettings())
+    tokenizer.end_ids.clear()  # Both sides make exactly `new_tokens`.
+    model = load_model(str(folder), dtype, longest + load.new_tokens)
+    decoder = Decoder(model, tokenizer, SamplerSettings())
+
+    # A prompt is the end of its row, and the mask hides the rest from the peer.
     generator = torch.Generator().manual_seed(0)
-    ids = torch.randint(100, plain.config.vocab_size, (len(lengths), max(lengths)), generator=generator)
-    mask = torch.arange(max(lengths), 0, -1) <= torch.tensor(lengths)[:, None]
+    ids_BT = torch.randint(100, peer_model.config.vocab_size, (len(lengths), longest), generator=generator)
+    mask_BT = torch.arange(longest, 0, -1) <= torch.tensor(lengths)[:, None]
 
     def ours() -> int:
         for ticket, length in enumerate(lengths):
-            decoder.submit(
-                ticket, Request(prompt=ids[ticket, -length:].tolist(), n=n, max_tokens=new, seed=ticket)
-            )
-        made = 0
+            prompt = ids_BT[ticket, -length:].tolist()
+            request = Request(prompt=prompt, n=load.samples, max_tokens=load.new_tokens, seed=ticket)
+            decoder.submit(ticket, request)
+        tokens = 0
         while not decoder.idle:
-            made += sum(len(sample.tokens) for _, samples in decoder.advance() for sample in samples)
-        return made
+            for _, completions in decoder.advance():
+                tokens += sum(len(completion.tokens) for completion in completions)
+        return tokens
 
     @torch.inference_mode()
-    def baseline() -> int:
-        output = plain.generate(
-            ids,
-            attention_mask=mask.long(),
+    def peer() -> int:
+        output_BT = peer_model.generate(
+            ids_BT,
+            attention_mask=mask_BT.long(),
             do_sample=True,
             top_k=0,
-            num_return_sequences=n,
-            max_new_tokens=new,
+            num_return_sequences=load.samples,
+            max_new_tokens=load.new_tokens,
             eos_token_id=None,
         )
-        return int(output[:, max(lengths) :].numel())
+        return int(output_BT[:, longest:].numel())
 
-    return compare(name, "tokens/s", ours, baseline, rounds=2)
+    return compare(name, "tokens/s", ours=ours, baseline=peer, rounds=2)

@@ -1,85 +1,102 @@
 """CRUXEval programs a second: the sandbox against bubblewrap with a new interpreter for each job."""
 
 import ast
-import json
 import os
 import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 
+import msgspec
 import trio
 
 import sandbox
-from bench.timing import Result, compare, use_one_core
+from bench.timing import Measurement, compare, use_one_core
 
-DEFAULT_DATA = Path(__file__).parents[2] / "shared/data/eval/cruxeval.jsonl"
-BASELINE_JOBS = 100  # The slow side runs only the first programs, to keep its rounds short.
-LIMIT_SECONDS = 1  # what a task's own run gets by default
-LOOP = {"id": "loop", "code": "def f():\n    while True: pass", "input": "", "output": "None"}
+_DEFAULT_DATA = Path(__file__).parents[2] / "shared/data/eval/cruxeval.jsonl"
+_BASELINE_JOBS = 100  # The slow side runs only the first programs, to keep its rounds short.
+_LOOPING_JOBS = 200
+_LOOP_EVERY = 50
+_LIMIT_SECONDS = 1  # what a task's own run gets by default
+_FORK_FOR_EACH = """\
+import ctypes, os, sys
+fork = ctypes.PyDLL(None).fork
+for source in sys.stdin.read().split('\\0'):
+    if not fork():
+        exec(source, {})
+        os._exit(0)
+    os.wait()
+"""
 
-Case = dict[str, str]
+
+class _CruxCase(msgspec.Struct):
+    """A line of CRUXEval: `code` defines `f`, and `f(input)` is `output`."""
+
+    id: str
+    code: str
+    input: str
+    output: str
 
 
-def run() -> Iterator[Result]:
-    """Both sides run as many jobs at once as there are cores, and have every output checked."""
-    data = Path(os.environ.get("AZR_CRUXEVAL", DEFAULT_DATA))
+_LOOP = _CruxCase(id="loop", code="def f():\n    while True: pass", input="", output="None")
+
+
+def run() -> Iterator[Measurement]:
+    data = Path(os.environ.get("AZR_CRUXEVAL", _DEFAULT_DATA))
     if not data.is_file():
         raise SystemExit(f"{data} is missing: set AZR_CRUXEVAL to CRUXEval's cruxeval.jsonl")
     if not shutil.which("bwrap"):
         raise SystemExit("the baseline needs bubblewrap: apt-get install bubblewrap")
-    cases = [json.loads(line) for line in data.read_text().splitlines()]
-    settings = sandbox.Settings(cpu_seconds=LIMIT_SECONDS)
-    looping = [case if index % 50 else LOOP for index, case in enumerate(cases)]
+    cases = msgspec.json.Decoder(_CruxCase).decode_lines(data.read_bytes())
+    yield from trio.run(_measure_sandbox, cases)
+    yield _measure_bare_forks(cases)
 
-    def measure(box: sandbox.Sandbox) -> list[Result]:
-        return [
-            compare(
-                name,
-                "jobs/s",
-                partial(trio.from_thread.run, _ours, box, jobs),
-                partial(_baseline, settings.slots, jobs[:BASELINE_JOBS]),
-                rounds,
+
+async def _measure_sandbox(cases: list[_CruxCase]) -> list[Measurement]:
+    """Times the cases as they are, and with some that loop.
+
+    Both sides run as many jobs at once as there are cores, and have every output checked.
+    """
+    looping = cases[:_LOOPING_JOBS]
+    for index in range(0, len(looping), _LOOP_EVERY):
+        looping[index] = _LOOP
+    settings = sandbox.Settings(cpu_seconds=_LIMIT_SECONDS)
+    async with sandbox.open_sandbox(settings) as box:
+
+        async def measure(name: str, jobs: list[_CruxCase], *, rounds: int) -> Measurement:
+            ours = partial(trio.from_thread.run, _run_in_sandbox, box, jobs)
+            baseline = partial(_run_in_bubblewrap, jobs[:_BASELINE_JOBS], slots=settings.slots)
+            return await trio.to_thread.run_sync(
+                partial(compare, name, "jobs/s", ours=ours, baseline=baseline, rounds=rounds)
             )
-            for name, jobs, rounds in (("sandbox", cases, 5), ("sandbox-looping", looping[:200], 2))
+
+        return [
+            await measure("sandbox", cases, rounds=5),
+            await measure("sandbox-looping", looping, rounds=2),
         ]
 
-    async def main() -> list[Result]:
-        async with sandbox.open_sandbox(settings) as box:
-            return await trio.to_thread.run_sync(measure, box)
 
-    yield from trio.run(main)
-    yield _bare_forks(cases)
-
-
-def _bare_forks(cases: list[Case]) -> Result:
+def _measure_bare_forks(cases: list[_CruxCase]) -> Measurement:
     """The most that a fork for each job could reach: no walls, no messages, no checks. On one core."""
     use_one_core()
-    script = (
-        "import ctypes, os, sys\n"
-        "fork = ctypes.PyDLL(None).fork\n"
-        "for source in sys.stdin.read().split('\\0'):\n"
-        "    if not fork(): exec(source, {}); os._exit(0)\n"
-        "    os.wait()"
-    )
-    sources = "\0".join(f"{case['code']}\nrepr(f({case['input']}))" for case in cases)
+    command = [sys.executable, "-S", "-c", _FORK_FOR_EACH]
+    sources = "\0".join(f"{case.code}\nrepr(f({case.input}))" for case in cases)
 
     def forks() -> int:
-        subprocess.run(
-            [sys.executable, "-S", "-c", script], input=sources, text=True, check=True, capture_output=True
-        )
+        subprocess.run(command, input=sources, text=True, check=True, capture_output=True)
         return len(cases)
 
-    return compare("sandbox-ceiling", "jobs/s", forks, partial(_baseline, 1, cases[:BASELINE_JOBS]), 3)
+    baseline = partial(_run_in_bubblewrap, cases[:_BASELINE_JOBS], slots=1)
+    return compare("sandbox-ceiling", "jobs/s", ours=forks, baseline=baseline, rounds=3)
 
 
-async def _ours(box: sandbox.Sandbox, cases: list[Case]) -> int:
-    async def call(case: Case) -> None:
-        _check(case, (await box.run(case["code"], case["input"])).value)
+async def _run_in_sandbox(box: sandbox.Sandbox, cases: list[_CruxCase]) -> int:
+    async def call(case: _CruxCase) -> None:
+        result = await box.run(case.code, case.input)
+        _check(case, result.value)
 
     async with trio.open_nursery() as nursery:
         for case in cases:
@@ -87,23 +104,28 @@ async def _ours(box: sandbox.Sandbox, cases: list[Case]) -> int:
     return len(cases)
 
 
-def _baseline(slots: int, cases: list[Case]) -> int:
-    """The interpreter starts as quickly as it can: isolated, and without `site`."""
+def _run_in_bubblewrap(cases: list[_CruxCase], *, slots: int) -> int:
+    """Runs each case in a new interpreter, which starts as quickly as it can: isolated, without `site`."""
     command = ["bwrap", "--unshare-all", "--die-with-parent", "--clearenv"]
     for folder in ("/usr", "/lib", "/lib64", sys.base_prefix):
         command += ["--ro-bind-try", folder, folder]
     command += [str(Path(sys.executable).resolve()), "-I", "-S", "-c"]
 
-    def call(case: Case) -> None:
-        source = f"{case['code']}\nprint(repr(f({case['input']})))"
-        with suppress(subprocess.TimeoutExpired) if case is LOOP else nullcontext():
-            done = subprocess.run([*command, source], capture_output=True, text=True, timeout=LIMIT_SECONDS)
-            _check(case, ast.literal_eval(done.stdout.splitlines()[-1]))
+    def call(case: _CruxCase) -> None:
+        source = f"{case.code}\nprint(repr(f({case.input})))"
+        try:
+            done = subprocess.run([*command, source], capture_output=True, text=True, timeout=_LIMIT_SECONDS)
+        except subprocess.TimeoutExpired:
+            if case is _LOOP:
+                return
+            raise
+        last_line = done.stdout.splitlines()[-1]
+        _check(case, ast.literal_eval(last_line))
 
     with ThreadPoolExecutor(slots) as threads:
         return len(list(threads.map(call, cases)))
 
 
-def _check(case: Case, value: object) -> None:
-    if value != ast.literal_eval(case["output"]):
-        raise RuntimeError(f"{case['id']} gave {value!r}")
+def _check(case: _CruxCase, value: object) -> None:
+    if value != ast.literal_eval(case.output):
+        raise RuntimeError(f"{case.id} gave {value!r}")

@@ -1,9 +1,7 @@
 """The paper's schedule, from azr's own parts: nine blocking generation calls, then one update."""
 
-from functools import partial
-from random import Random
-
 import trio
+from msgspec.structs import replace
 
 from engine.schedule import Schedule
 from engine.selfplay.batches import Round
@@ -14,8 +12,10 @@ from engine.support.concurrency import each
 
 
 class Synchronous(Schedule):
-    """It is spared the official code's serial grading, its weight transfer with each call, and its extra
-    pass for logprobs.
+    """A schedule in which each generation call waits for the one before, and the learner for them all.
+
+    It is spared the official code's serial grading, its weight transfer with each call, and its extra pass
+    for logprobs.
     """
 
     async def _admit(self, nursery: trio.Nursery) -> None:
@@ -26,28 +26,45 @@ class Synchronous(Schedule):
             for kind in self.kinds.values():
                 state.rounds[kind.name] = await self._three_calls(kind, pools, step)
             for played in state.rounds.values():
-                state.batches += filter(None, (played.solver, played.proposer))
+                state.batches.append(played.solver)
+                if played.proposer:
+                    state.batches.append(played.proposer)
             state.filled.rise(len(state.batches))
             state.closed.rise(len(state.rounds))
 
     async def _three_calls(self, kind: Kind, pools: Pools, step: int) -> Round:
+        """Plays one kind's round: all its proposals, then all its probes, then all the solver's samples."""
         play = self.config.selfplay
         game = self.game
+        indices = range(play.batch_size)
+        rngs = [rng_for(self.config.seed, step, kind.name, index) for index in indices]
 
-        async def probe(pair: tuple[Proposal, Random]) -> Episode:
-            proposal, rng = pair
-            probes = await game.solve(kind, proposal.task, play.probes, step, rng) if proposal.task else []
-            return Episode(proposal, proposal.task or rng.choice(pools[kind.name]), probes)
+        async def propose(index: int) -> Proposal:
+            return await game.propose(kind, pools, step, rngs[index])
 
-        async def solve(pair: tuple[Episode, Random]) -> Episode:
-            episode, rng = pair
-            solutions = await game.solve(kind, episode.attempted, play.solver_samples, step, rng)
-            return Episode(episode.proposal, episode.attempted, solutions)
+        async def probe(index: int) -> Episode:
+            proposal = proposals[index]
+            if proposal.task:
+                task = proposal.task
+                probes = await game.solve(kind, task, play.probes, step, rngs[index])
+            else:
+                task = rngs[index].choice(pools[kind.name])
+                probes = []
+            return Episode(proposal, attempted=task, solutions=probes, judge=game.judge)
 
-        rngs = [rng_for(self.config.seed, step, kind.name, index) for index in range(play.batch_size)]
-        proposals = await each(partial(game.propose, kind, pools, step), rngs)
-        probed = await each(probe, zip(proposals, rngs, strict=True))
-        solved = await each(solve, zip(probed, rngs, strict=True))
+        async def solve(index: int) -> Episode:
+            episode = probed[index]
+            solutions = await game.solve(kind, episode.attempted, play.solver_samples, step, rngs[index])
+            return replace(episode, solutions=solutions)
+
+        proposals = await each(propose, indices)
+        probed = await each(probe, indices)
+        solved = await each(solve, indices)
         new = self.buffers.commit(step, kind.name, [episode.task for episode in probed])
-        proposer = self._scorer.proposer(kind, probed, new, pools[kind.name])
-        return Round(solved, new, proposer, self._scorer.solver(kind, solved), self.buffers.size(kind.name))
+        return Round(
+            episodes=solved,
+            new=new,
+            proposer=await self.scorer.proposer(kind, probed, new, pools[kind.name]),
+            solver=await self.scorer.solver(kind, solved),
+            buffer_size=self.buffers.size(kind.name),
+        )

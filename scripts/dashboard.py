@@ -2,6 +2,8 @@
 
 import re
 from pathlib import Path
+from string import ascii_uppercase
+from typing import NamedTuple
 
 from grafana_foundation_sdk.builders import common, dashboard, prometheus, stat, timeseries
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
@@ -11,63 +13,99 @@ from grafana_foundation_sdk.models.dashboard import (
     DataSourceRef,
     Threshold,
     ThresholdsMode,
+    VariableRefresh,
 )
 
 TARGET = Path(__file__).parents[1] / "engine/monitor/stack/grafana/dashboards/azr.json"
 SOURCE = DataSourceRef(type_val="prometheus", uid="${source}")
+RUN_SELECTOR = 'run="$run"'
+METRIC = re.compile(r"\b(?P<name>azr_\w+|sglang:\w+)(?:\{(?P<selectors>[^}]*)\})?")
+
+# Grafana's units
 SHARE = "percentunit"
 NUMBER = "short"
+SECONDS = "s"
 
-# title, unit, query, and the colour from each value up
-GLANCE: list[tuple[str, str, str, dict[float | None, str]]] = [
-    ("Steps", NUMBER, "azr_steps_finished", {None: "blue"}),
-    ("Since the last step", "s", "time() - azr_last_step_timestamp_seconds", {None: "green", 900: "red"}),
-    (
-        "GPUs busy",
-        SHARE,
-        "avg(avg_over_time(azr_gpu_utilization_ratio[5m]))",
-        {None: "red", 0.4: "orange", 0.7: "green"},
-    ),
-    ("Waiting for", "name", "azr_bottleneck == 1", {None: "blue"}),
-    ("Valid and new", SHARE, "azr_new_task_ratio", {None: "red", 0.1: "orange", 0.3: "green"}),
-    ("Solved", SHARE, "avg(azr_solve_ratio)", {None: "red", 0.05: "green", 0.95: "orange"}),
-    ("Entropy", NUMBER, "avg(azr_entropy_nats)", {None: "red", 0.02: "orange", 0.1: "green"}),
-    ("Flags, last hour", NUMBER, "round(sum(increase(azr_flags_total[1h])))", {None: "green", 1: "orange"}),
-]
+# Legends
 BATCH = "{{kind}} {{role}}"
 KIND = "{{kind}}"
 SERVER = "{{server}}"
-RATE = "rate({}[$__rate_interval])".format
-JOBS = RATE("azr_sandbox_job_duration_seconds_bucket")
-# row: title, unit, and the query for each legend
-ROWS: dict[str, list[tuple[str, str, dict[str, str]]]] = {
+GPU = "GPU {{gpu}}"
+
+
+class Tile(NamedTuple):
+    """One large figure, at the top of the dashboard."""
+
+    title: str
+    unit: str
+    query: str
+    colours: dict[float | None, str]  # from each value up; None is below them all
+    shows_part: bool = False  # whether it shows the series' `part` label in place of its value
+
+
+class Graph(NamedTuple):
+    """A panel of lines over time."""
+
+    title: str
+    unit: str
+    queries: dict[str, str]  # by legend
+
+
+def rate(counter: str) -> str:
+    return f"rate({counter}[$__rate_interval])"
+
+
+JOB_RATES = rate("azr_sandbox_job_duration_seconds_bucket")
+
+TILES = [
+    Tile("Steps", NUMBER, "azr_steps_finished", colours={None: "blue"}),
+    Tile(
+        "Since the last step",
+        SECONDS,
+        "time() - azr_last_step_timestamp_seconds",
+        colours={None: "green", 900: "red"},
+    ),
+    Tile(
+        "GPUs busy",
+        SHARE,
+        "avg(avg_over_time(azr_gpu_utilization_ratio[5m]))",
+        colours={None: "red", 0.4: "orange", 0.7: "green"},
+    ),
+    Tile("Waiting for", NUMBER, "azr_bottleneck == 1", colours={None: "blue"}, shows_part=True),
+    Tile("Valid and new", SHARE, "azr_new_task_ratio", colours={None: "red", 0.1: "orange", 0.3: "green"}),
+    Tile("Solved", SHARE, "avg(azr_solve_ratio)", colours={None: "red", 0.05: "green", 0.95: "orange"}),
+    Tile("Entropy", NUMBER, "avg(azr_entropy_nats)", colours={None: "red", 0.02: "orange", 0.1: "green"}),
+    Tile(
+        "Flags, last hour",
+        NUMBER,
+        "round(sum(increase(azr_flags_total[1h])))",
+        colours={None: "green", 1: "orange"},
+    ),
+]
+ROWS = {
     "Hardware": [
-        (
-            "GPU utilisation",
-            SHARE,
-            {"GPU {{gpu}}": "azr_gpu_utilization_ratio", "learner MFU": "azr_mfu_ratio"},
-        ),
-        ("GPU memory", "bytes", {"GPU {{gpu}}": "azr_gpu_memory_used_bytes"}),
-        ("GPU power", "watt", {"GPU {{gpu}}": "azr_gpu_power_watts"}),
-        ("Busy share", SHARE, {"{{part}}": "azr_busy_ratio"}),
+        Graph("GPU utilisation", SHARE, {GPU: "azr_gpu_utilization_ratio", "learner MFU": "azr_mfu_ratio"}),
+        Graph("GPU memory", "bytes", {GPU: "azr_gpu_memory_used_bytes"}),
+        Graph("GPU power", "watt", {GPU: "azr_gpu_power_watts"}),
+        Graph("Busy share", SHARE, {"{{part}}": "azr_busy_ratio"}),
     ],
     "Flow": [
-        (
+        Graph(
             "Tokens a second",
             NUMBER,
-            {"sampled": RATE("azr_sampled_tokens_total"), "trained": "rate(azr_trained_tokens_total[10m])"},
+            {"sampled": rate("azr_sampled_tokens_total"), "trained": "rate(azr_trained_tokens_total[10m])"},
         ),
-        ("Step and sync", "s", {"step": "azr_step_duration_seconds", "sync": "azr_sync_duration_seconds"}),
-        ("Episodes by stage", NUMBER, {"{{stage}}": "azr_open_episodes"}),
-        ("Batch fill", SHARE, {KIND: "azr_batch_fill_ratio"}),
-        ("Sandbox queue", NUMBER, {"jobs": "azr_sandbox_queued_jobs"}),
-        (
-            "Sandbox latency",
-            "s",
-            {"99th percentile": f"histogram_quantile(0.99, {JOBS})"},
+        Graph(
+            "Step and sync",
+            SECONDS,
+            {"step": "azr_step_duration_seconds", "sync": "azr_sync_duration_seconds"},
         ),
-        ("Lag", NUMBER, {"versions": "azr_lag_versions"}),
-        (
+        Graph("Episodes by stage", NUMBER, {"{{stage}}": "azr_open_episodes"}),
+        Graph("Batch fill", SHARE, {KIND: "azr_batch_fill_ratio"}),
+        Graph("Sandbox queue", NUMBER, {"jobs": "azr_sandbox_queued_jobs"}),
+        Graph("Sandbox latency", SECONDS, {"99th percentile": f"histogram_quantile(0.99, {JOB_RATES})"}),
+        Graph("Lag", NUMBER, {"versions": "azr_lag_versions"}),
+        Graph(
             "Faults",
             NUMBER,
             {
@@ -78,26 +116,29 @@ ROWS: dict[str, list[tuple[str, str, dict[str, str]]]] = {
         ),
     ],
     "Learning": [
-        ("Reward", NUMBER, {BATCH: "azr_reward"}),
-        ("Valid proposals", SHARE, {KIND: "azr_valid_ratio"}),
-        ("Rejections in a step", NUMBER, {"{{reason}}": "sum by (reason) (azr_rejected_proposals)"}),
-        ("Solve rate", SHARE, {KIND: "azr_solve_ratio"}),
-        ("Learnability", NUMBER, {"{{band}}": "sum by (band) (azr_learnability_tasks)"}),
-        ("Response length", NUMBER, {BATCH: "azr_response_tokens"}),
-        ("Truncated", SHARE, {BATCH: "azr_truncated_ratio"}),
-        ("Entropy", NUMBER, {BATCH: "azr_entropy_nats"}),
-        ("Clipped", SHARE, {BATCH: "azr_clipped_ratio"}),
-        (
+        Graph("Reward", NUMBER, {BATCH: "azr_reward"}),
+        Graph("Custom reward's figures", NUMBER, {"{{name}}, " + BATCH: "azr_reward_figure"}),
+        Graph("Valid proposals", SHARE, {KIND: "azr_valid_ratio"}),
+        Graph("Rejections in a step", NUMBER, {"{{reason}}": "sum by (reason) (azr_rejected_proposals)"}),
+        Graph("Solve rate", SHARE, {KIND: "azr_solve_ratio"}),
+        Graph("Learnability", NUMBER, {"{{band}}": "sum by (band) (azr_learnability_tasks)"}),
+        Graph("Response length", NUMBER, {BATCH: "azr_response_tokens"}),
+        Graph("Truncated", SHARE, {BATCH: "azr_truncated_ratio"}),
+        Graph("Malformed", SHARE, {BATCH: "azr_malformed_ratio"}),
+        Graph("Entropy", NUMBER, {BATCH: "azr_entropy_nats"}),
+        Graph("Clipped", SHARE, {BATCH: "azr_clipped_ratio"}),
+        Graph(
             "Logprob mismatch",
             NUMBER,
             {BATCH: "azr_logprob_mismatch_nats", "fresh": "azr_fresh_mismatch_nats"},
         ),
-        ("Gradient norm", NUMBER, {"norm": "azr_gradient_norm"}),
-        ("Evaluation, pass@1", SHARE, {"{{suite}}": "azr_evaluation_pass_ratio"}),
+        Graph("Gradient norm", NUMBER, {"norm": "azr_gradient_norm"}),
+        Graph("Learning rate", "sci", {"rate": "azr_learning_rate"}),
+        Graph("Evaluation, pass@1", SHARE, {"{{suite}}": "azr_evaluation_pass_ratio"}),
     ],
     "Curriculum and oversight": [
-        ("Buffers", NUMBER, {KIND: "azr_buffer_tasks"}),
-        (
+        Graph("Buffers", NUMBER, {KIND: "azr_buffer_tasks"}),
+        Graph(
             "Novelty",
             SHARE,
             {
@@ -106,15 +147,15 @@ ROWS: dict[str, list[tuple[str, str, dict[str, str]]]] = {
                 "distinct answers, {{kind}}": "azr_answer_diversity_ratio",
             },
         ),
-        (
+        Graph(
             "Programs",
             NUMBER,
             {"complexity, {{kind}}": "azr_program_complexity", "comments, {{kind}}": "azr_program_comments"},
         ),
-        ("Flags", NUMBER, {"{{category}}": "azr_flags_total"}),
+        Graph("Flags", NUMBER, {"{{category}}": "azr_flags_total"}),
     ],
     "SGLang": [
-        (
+        Graph(
             "Requests",
             NUMBER,
             {
@@ -122,14 +163,17 @@ ROWS: dict[str, list[tuple[str, str, dict[str, str]]]] = {
                 "queued, {{server}}": 'sglang:num_queue_reqs{priority=""}',
             },
         ),
-        ("Tokens a second", NUMBER, {SERVER: f"sum by (server) ({RATE('sglang:generation_tokens_total')})"}),
-        ("Cache in use", SHARE, {SERVER: "max by (server) (sglang:token_usage)"}),
-        ("Prefix cache hits", SHARE, {SERVER: "max by (server) (sglang:cache_hit_rate)"}),
+        Graph(
+            "Tokens a second", NUMBER, {SERVER: f"sum by (server) ({rate('sglang:generation_tokens_total')})"}
+        ),
+        Graph("Cache in use", SHARE, {SERVER: "max by (server) (sglang:token_usage)"}),
+        Graph("Prefix cache hits", SHARE, {SERVER: "max by (server) (sglang:cache_hit_rate)"}),
     ],
 }
 
 
 def render() -> str:
+    """The dashboard as JSON, with a line for each panel."""
     board = (
         dashboard.Dashboard("azr")
         .uid("azr")
@@ -137,36 +181,78 @@ def render() -> str:
         .time("now-6h", "now")
         .tooltip(DashboardCursorSync.CROSSHAIR)
         .with_variable(dashboard.DatasourceVariable("source").label("Source").type("prometheus"))
+        .with_variable(run_variable())
     )
-    for title, unit, query, colours in GLANCE:
-        steps = [Threshold(value=value, color=colour) for value, colour in colours.items()]
-        named = unit == "name"
-        board.with_panel(
-            stat.Panel()
-            .title(title)
-            .datasource(SOURCE)
-            .with_target(prometheus.Dataquery().ref_id("A").expr(query).legend_format("{{part}}").instant())
-            .unit(NUMBER if named else unit)
-            .text_mode(BigValueTextMode.NAME if named else BigValueTextMode.VALUE)
-            .reduce_options(common.ReduceDataOptions().calcs(["lastNotNull"]))
-            .color_mode(BigValueColorMode.BACKGROUND)
-            .graph_mode(BigValueGraphMode.NONE)
-            .thresholds(dashboard.ThresholdsConfig().mode(ThresholdsMode.ABSOLUTE).steps(steps))
-            .span(3)
-            .height(4)
-        )
-    for row, panels in ROWS.items():
-        board.with_row(dashboard.Row(row))
-        for title, unit, queries in panels:
-            panel = timeseries.Panel().title(title).datasource(SOURCE).unit(unit).span(6).height(7)
-            for letter, (legend, query) in zip("ABC", queries.items(), strict=False):
-                panel.with_target(prometheus.Dataquery().ref_id(letter).expr(query).legend_format(legend))
-            board.with_panel(panel.legend(common.VizLegendOptions().show_legend(True)))
+    for tile in TILES:
+        board.with_panel(tile_panel(tile))
+    for title, graphs in ROWS.items():
+        board.with_row(dashboard.Row(title))
+        for graph in graphs:
+            board.with_panel(graph_panel(graph))
     built = board.build()
-    for number, element in enumerate(built.panels or (), 1):
-        element.id_val = number
+    for number, panel in enumerate(built.panels or (), start=1):
+        panel.id_val = number
     text = JSONEncoder(sort_keys=True).encode(built)
-    return re.sub(r'(?<=}), (?={"(?:collapsed|datasource)")', ",\n", text) + "\n"  # a line for each panel
+    between_panels = r'(?<=}), (?={"(?:collapsed|datasource)")'
+    return re.sub(between_panels, ",\n", text) + "\n"
+
+
+def run_variable() -> dashboard.QueryVariable:
+    """The menu that picks one of the runs in the time range."""
+    return (
+        dashboard.QueryVariable("run")
+        .label("Run")
+        .datasource(SOURCE)
+        .query("label_values(azr_steps_finished, run)")
+        .multi(False)
+        .include_all(False)
+        .refresh(VariableRefresh.ON_TIME_RANGE_CHANGED)
+    )
+
+
+def tile_panel(tile: Tile) -> stat.Panel:
+    steps = [Threshold(value=value, color=colour) for value, colour in tile.colours.items()]
+    return (
+        stat.Panel()
+        .title(tile.title)
+        .datasource(SOURCE)
+        .with_target(run_query(tile.query, legend="{{part}}", letter="A").instant())
+        .unit(tile.unit)
+        .text_mode(BigValueTextMode.NAME if tile.shows_part else BigValueTextMode.VALUE)
+        .reduce_options(common.ReduceDataOptions().calcs(["lastNotNull"]))
+        .color_mode(BigValueColorMode.BACKGROUND)
+        .graph_mode(BigValueGraphMode.NONE)
+        .thresholds(dashboard.ThresholdsConfig().mode(ThresholdsMode.ABSOLUTE).steps(steps))
+        .span(3)
+        .height(4)
+    )
+
+
+def graph_panel(graph: Graph) -> timeseries.Panel:
+    panel = (
+        timeseries.Panel()
+        .title(graph.title)
+        .datasource(SOURCE)
+        .unit(graph.unit)
+        .legend(common.VizLegendOptions().show_legend(True))
+        .span(6)
+        .height(7)
+    )
+    for index, (legend, query) in enumerate(graph.queries.items()):
+        panel.with_target(run_query(query, legend=legend, letter=ascii_uppercase[index]))
+    return panel
+
+
+def run_query(query: str, *, legend: str, letter: str) -> prometheus.Dataquery:
+    """A panel's query, with every metric in it narrowed to the chosen run."""
+    return prometheus.Dataquery().ref_id(letter).expr(METRIC.sub(select_run, query)).legend_format(legend)
+
+
+def select_run(metric: re.Match[str]) -> str:
+    selectors = [RUN_SELECTOR]
+    if metric["selectors"]:
+        selectors.append(metric["selectors"])
+    return metric["name"] + "{" + ", ".join(selectors) + "}"
 
 
 if __name__ == "__main__":

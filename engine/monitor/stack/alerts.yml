@@ -13,31 +13,31 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: No step has finished for 15 minutes.
+          summary: No step of {{ $labels.run }} has finished for 15 minutes.
 
       - alert: AzrIdleGpu
         expr: avg_over_time(azr_gpu_utilization_ratio[15m]) < 0.25
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: GPU {{ $labels.gpu }} is mostly idle. See the bottleneck, and `azr plan`.
+          summary: GPU {{ $labels.gpu }} of {{ $labels.run }} is mostly idle. See the bottleneck, and `azr plan`.
 
       - alert: AzrCollapse
-        expr: avg_over_time(azr_new_task_ratio[30m]) < 0.1 or avg by (instance, job) (avg_over_time(azr_entropy_nats[30m])) < 0.02
+        expr: avg_over_time(azr_new_task_ratio[30m]) < 0.1 or avg by (instance, job, run) (avg_over_time(azr_entropy_nats[30m])) < 0.02
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: Few proposals are valid and new, or the policy has almost no entropy left.
+          summary: In {{ $labels.run }}, few proposals are valid and new, or the policy has almost no entropy left.
 
       - alert: AzrLogprobMismatch
         expr: azr_fresh_mismatch_nats{precision="float32"} > 0.001 or azr_fresh_mismatch_nats{precision="bfloat16"} > 0.1
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: On the same version, a sampler's logprobs are further from the learner's than arithmetic explains.
+          summary: In {{ $labels.run }}, a sampler's logprobs on the same version are further from the learner's than arithmetic explains.
 
       - alert: AzrFlaggedReasoning
         expr: increase(azr_flags_total{category="reasoning"}[30m]) > 0
         labels: {severity: warning}
         annotations:
-          summary: A response was flagged for its reasoning. Read it with `azr inspect RUN flags`.
+          summary: A response in {{ $labels.run }} was flagged for its reasoning. Read it with `azr inspect RUN flags`.
