@@ -1,41 +1,76 @@
-"""The `azr` command. Each command imports what it needs, so that the quick ones stay quick."""
+"""The `azr` command, on top of the package `azr`.
 
+Only the process's own business is here: signals, the garbage collector, printing and the exit status.
+"""
+
+import gc
 import json
 import os
 import signal
 import sys
 from itertools import islice
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NoReturn
 
 from cyclopts import App, Parameter, validators
 
+import azr
 from engine.errors import AzrError, Interrupted, first
 
-app = App(name="azr", help="Absolute Zero self-play: one model proposes Python tasks and solves them.")
+app = App(
+    name="azr",
+    help="Absolute Zero self-play: one model proposes Python tasks and solves them.",
+    suppress_keyboard_interrupt=False,
+)
 
 Overrides = Annotated[
     tuple[str, ...], Parameter(name="--set", negative=(), json_list=False, show_default=False)
 ]
 AsJson = Annotated[bool, Parameter(name="--json", negative=())]
-
-
 Count = Annotated[int | None, Parameter(validator=validators.Number(gte=1))]
 
 
 @app.command
-def train(config: str, /, *, run_dir: Path | None = None, overrides: Overrides = ()) -> None:
+def train(
+    config: str,
+    /,
+    *,
+    run_dir: Path | None = None,
+    start_from: Annotated[Path | None, Parameter(name="--from")] = None,
+    overrides: Overrides = (),
+) -> None:
     """Train a model by self-play. The same command resumes a run that was stopped.
 
     Args:
-        config: A TOML file, or a preset's name.
+        config: A TOML file, a preset's name, or a run to resume from its own config.
         run_dir: Where the run is kept. By default, runs/ and the config's name.
+        start_from: Another run, whose weights and buffers a new one starts from.
         overrides: KEY=VALUE, such as selfplay.batch_size=16. May be repeated.
     """
-    from engine import config_file
-    from engine.runtime.train import Run
+    signal.signal(signal.SIGINT, _interrupt)
+    signal.signal(signal.SIGTERM, _interrupt)
+    run_training = azr.train  # loaded now, so that its modules are frozen too
+    tune_garbage_collector()
+    run_training(config, run_dir, overrides, start_from=start_from, verbose=True)
 
-    Run(config_file.load(config, overrides), run_dir or _default_run(config)).train()
+
+@app.command
+def prompts(config: str, /, *, overrides: Overrides = (), as_json: AsJson = False) -> None:
+    """Print each prompt exactly as the model gets it.
+
+    Args:
+        config: A TOML file, a preset's name, or a run.
+        overrides: KEY=VALUE. May be repeated.
+        as_json: Print a line of JSON for each.
+    """
+    from engine.monitor.lines import printable
+
+    for prompt in azr.prompts(config, overrides):
+        if as_json:
+            _print_json(prompt)
+        else:
+            print(f"--- {prompt.kind}/{prompt.role}, {prompt.tokens} tokens ---")
+            print(printable(prompt.text), end="\n\n")
 
 
 @app.command
@@ -55,19 +90,15 @@ def doctor(config: str, /, *, run_dir: Path | None = None, overrides: Overrides 
     """Try the sandbox, samplers, GPUs, disk and one weight sync, before hours are spent.
 
     Args:
-        config: A TOML file, or a preset's name.
+        config: A TOML file, a preset's name, or a run.
         run_dir: Where the run would be kept.
         overrides: KEY=VALUE. May be repeated.
     """
-    from engine import config_file
-    from engine.commands.doctor import examine
 
-    path = run_dir or _default_run(config)
-    examine(
-        config_file.load(config, overrides),
-        path,
-        lambda part, found: print(f"ok  {part:<9} {found}", flush=True),
-    )
+    def show(part: str, finding: str) -> None:
+        print(f"ok  {part:<9} {finding}", flush=True)
+
+    azr.doctor(config, run_dir, overrides, on_pass=show)
 
 
 @app.command
@@ -85,7 +116,7 @@ def plan(
     """Predict step time, utilisation and memory on a virtual clock, and pick the GPU split.
 
     Args:
-        config: A TOML file, or a preset's name.
+        config: A TOML file, a preset's name, or a run.
         gpus: How many GPUs to plan for. By default those visible, or else 8.
         card: H100, H200, H100 PCIe, A100 or A800. By default the visible one, or else H100.
         like: A past run of the same model on the same hardware, to take lengths and rates from.
@@ -93,13 +124,13 @@ def plan(
         overrides: KEY=VALUE. May be repeated.
         as_json: Print the figures as JSON.
     """
-    import msgspec
+    from engine.planning.plan import describe
 
-    from engine import config_file
-    from engine.planning.plan import describe, make_plan
-
-    made = make_plan(config_file.load(config, overrides), gpus, card, like, rates)
-    print(msgspec.json.encode(made).decode() if as_json else describe(made))
+    made = azr.plan(config, overrides, gpus=gpus, card=card, like=like, rates=rates)
+    if as_json:
+        _print_json(made)
+    else:
+        print(describe(made))
 
 
 @app.command
@@ -110,17 +141,7 @@ def check(file: Path, /, *, overrides: Overrides = ()) -> None:
         file: JSON Lines of kind, program, input (induction: inputs) and, optionally, answer.
         overrides: KEY=VALUE, such as sandbox.cpu_seconds=10. May be repeated.
     """
-    import trio
-
-    from engine import config_file
-    from engine.commands.check import check
-    from engine.selfplay.kinds import KINDS
-    from engine.selfplay.plugins import load_kinds
-    from engine.selfplay.task_file import read_tasks
-
-    config = config_file.load("paper", overrides)
-    entries = list(read_tasks(file, KINDS | load_kinds(config.selfplay), twice=False))
-    trio.run(check, entries, config.sandbox, lambda result: print(json.dumps(result)))
+    azr.check(file, overrides, on_result=lambda result: _print_json(result.as_json()))
 
 
 @app.command(name="eval")
@@ -150,19 +171,27 @@ def evaluate(
         overrides: KEY=VALUE, such as sampler.backend=sglang. May be repeated.
         as_json: Print a line of JSON for each suite.
     """
-    import trio
-
-    from engine.commands.evaluate import Evaluation
     from engine.monitor.lines import score_line
 
-    if answers and samples and not baseline:
-        raise AzrError("--samples asks a model for more answers. In --answers, each line is one sample.")
-    given = [f"evaluation.{key}={value}" for key, value in (("samples", samples), ("limit", limit)) if value]
-    evaluation = Evaluation(
-        model, suite, [*overrides, *given], out, lambda note: print(note, file=sys.stderr)
+    def show_folder(name: str, folder: Path) -> None:
+        print(f"Answers of {name} are kept in {folder}", file=sys.stderr)
+
+    scores = azr.evaluate(
+        model,
+        suite,
+        overrides,
+        baseline=baseline,
+        answers=answers,
+        samples=samples,
+        limit=limit,
+        out=out,
+        on_folder=show_folder,
     )
-    for result in trio.run(evaluation.results, answers, baseline):
-        print(json.dumps(result) if as_json else score_line(result))
+    for score in scores:
+        if as_json:
+            _print_json(score.as_json())
+        else:
+            print(score_line(score))
 
 
 @app.command
@@ -194,15 +223,16 @@ def inspect(
         limit: Stop after this many.
         as_json: Print every field, as a line of JSON for each.
     """
-    from engine.monitor import lines
-    from engine.store.listing import list_rows
+    from engine.monitor.lines import record_text
 
-    text = {"steps": lines.step_line, "tasks": lines.task_text, "rollouts": lines.rollout_text}
-    rows = list_rows(
-        run, what, step, kind=kind, role=role, verdict=verdict, category=category, contains=contains
+    records = azr.open_run(run).stream(
+        what, step=step, kind=kind, role=role, verdict=verdict, category=category, contains=contains
     )
-    for row in islice(rows, limit):
-        print(json.dumps(row) if as_json else text.get(what, lines.flag_text)(row))
+    for record in islice(records, limit):
+        if as_json:
+            _print_json(record)
+        else:
+            print(record_text(record))
 
 
 @app.command
@@ -214,12 +244,7 @@ def report(run: Path, /, *others: Path, out: Path | None = None) -> None:
         others: More runs, to lay over it.
         out: The page. By default, report.html in the first run's directory.
     """
-    from engine.monitor.report import render_report
-
-    page = render_report([run, *others])
-    out = out or run / "report.html"
-    out.write_text(page, encoding="utf-8")
-    print(out)
+    print(azr.report(run, *others, out=out))
 
 
 @app.command
@@ -241,9 +266,8 @@ def export(
         dtype: By default the run's precision, or float32 for merged adapters, which bfloat16 would blunt.
         adapter: Write a LoRA run's adapters in PEFT's format, and do not merge them into their base.
     """
-    from engine.commands.export import export
-
-    print(f"{folder} holds the model after {export(run, folder, step, dtype, adapter)} steps.")
+    exported = azr.export(run, folder, step=step, dtype=dtype, adapter=adapter)
+    print(f"{folder} holds the model after {exported} steps.")
 
 
 @app.command
@@ -262,23 +286,48 @@ def monitoring(
     print(f"Run `docker compose up -d` in {folder}, and open http://127.0.0.1:3000")
 
 
-def _default_run(config: str) -> Path:
-    return Path("runs") / Path(config).stem
+def tune_garbage_collector() -> None:
+    """Makes full collections rare. With thousands of open samples one stalls the loop, and frees little."""
+    gc.freeze()
+    gc.set_threshold(20_000, 2, 200)
+
+
+def _interrupt(number: int, _frame: object) -> NoReturn:
+    raise KeyboardInterrupt(signal.Signals(number).name)
+
+
+def _print_json(value: object) -> None:
+    import msgspec
+
+    print(json.dumps(msgspec.to_builtins(value)))
 
 
 def main() -> None:
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         app(result_action="return_value")
         sys.stdout.flush()
-    except (Exception, BaseExceptionGroup, KeyboardInterrupt) as failure:
-        error = first(failure)
-        if isinstance(error, BrokenPipeError):  # as after `| head`
-            os._exit(128 + signal.SIGPIPE)
-        if isinstance(error, KeyboardInterrupt):
-            error = Interrupted("Stopped by SIGINT before finishing.", 128 + signal.SIGINT)
-        from sandbox import SandboxError
+    except KeyboardInterrupt as interruption:
+        name = str(interruption) or signal.SIGINT.name
+        cause = interruption.__cause__
+        message = str(cause) if isinstance(cause, Interrupted) else f"Stopped by {name} before finishing."
+        _fail(message, 128 + signal.Signals[name])
+    except Exception as failure:
+        _report(first(failure))
 
-        expected = isinstance(error, AzrError | SandboxError | OSError)
-        message = str(error) if expected else f"Unexpected {type(error).__name__}: {error}"
-        print("azr:", "".join(c if c.isprintable() else " " for c in message), file=sys.stderr)
-        sys.exit(error.status if isinstance(error, AzrError) else 1)
+
+def _report(error: BaseException) -> NoReturn:
+    if isinstance(error, BrokenPipeError):  # as after `| head`
+        os._exit(128 + signal.SIGPIPE)
+    if isinstance(error, AzrError):
+        _fail(str(error), error.status)
+    if isinstance(error, azr.SandboxError | OSError):
+        _fail(str(error), 1)
+    _fail(f"Unexpected {type(error).__name__}: {error}", 1)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    """Ends the command with one line, in which no control character is left."""
+    print("azr:", "".join(c if c.isprintable() else " " for c in message), file=sys.stderr)
+    sys.exit(status)

@@ -17,10 +17,12 @@ Weighting = Literal["response", "token"]
 Baseline = Literal["batch", "global", "task"]
 Combination = Literal["add-sum", "add-product", "times-sum", "times-product"]
 Role = Literal["propose", "solve"]
+Decay = Literal["none", "linear", "cosine"]
 Precision = Literal["bfloat16", "float32"]
 
 
 def doc(line: str) -> Meta:
+    """A key's description, which `azr init` prints beside it."""
     return Meta(description=line)
 
 
@@ -76,6 +78,7 @@ class SelfPlay(Table, frozen=True):
 
     @property
     def longest(self) -> int:
+        """The most tokens in a sample, with its prompt."""
         return self.max_prompt_tokens + self.max_response_tokens
 
 
@@ -95,6 +98,10 @@ class Rewards(Table, frozen=True):
     combine: Annotated[Combination, doc("How the bonuses join the reward.")] = "add-sum"
     custom: Annotated[str | None, doc("A function, as module:NAME, that may change any reward.")] = None
 
+    @property
+    def has_bonuses(self) -> bool:
+        return any((self.complexity, self.halstead, self.edit_distance, self.surprise))
+
 
 class SamplerSettings(Table, frozen=True):
     backend: Annotated[Literal["builtin", "sglang"], doc("builtin needs no server; sglang scales.")] = (
@@ -113,17 +120,22 @@ class SamplerSettings(Table, frozen=True):
     cache_gb: Annotated[Positive, doc("builtin: memory for running requests' keys and values.")] = 4.0
     threads: Annotated[Count | None, doc("CPU threads. Unset: half the cores.")] = None
 
+    @property
+    def load_seconds(self) -> float:
+        """How long a server may take over a version. A large model may come from a network file system."""
+        return 5 * self.patience_seconds
+
 
 class LearnerSettings(Table, frozen=True):
-    ranks: Annotated[
-        Count | None, doc("LearnerSettings processes, one to a GPU. Unset: as `azr plan` picks.")
-    ] = None
+    ranks: Annotated[Count | None, doc("Learner processes, one to a GPU. Unset: as `azr plan` picks.")] = None
     launcher: Annotated[
         tuple[str, ...], doc("A torchrun command that starts the ranks on several nodes.")
     ] = ()
     lora_rank: Annotated[Natural, doc("Above 0: train LoRA adapters of this rank, over a frozen model.")] = 0
     lora_alpha: Annotated[Count, doc("An adapter's output is scaled by this over its rank.")] = 32
-    learning_rate: Annotated[NonNegative, doc("AdamW's constant learning rate.")] = 1e-6
+    learning_rate: Annotated[NonNegative, doc("AdamW's learning rate, at its peak.")] = 1e-6
+    warmup_steps: Annotated[Natural, doc("Steps over which the learning rate rises to its peak.")] = 0
+    decay: Annotated[Decay, doc("How it then falls toward 0 at the end: none, linear or cosine.")] = "none"
     betas: Annotated[tuple[Share, Share], doc("AdamW's betas.")] = (0.9, 0.999)
     weight_decay: Annotated[NonNegative, doc("AdamW's weight decay.")] = 0.0
     max_grad_norm: Annotated[Positive, doc("The gradient is clipped to this norm.")] = 1.0
@@ -174,6 +186,8 @@ class EvaluationSettings(Table, frozen=True):
 
 
 class Config(Table, frozen=True):
+    """A run's whole config."""
+
     model: Annotated[str, Meta(min_length=1), doc("A Hugging Face model id, or a folder.")]
     steps: Annotated[Count, doc("Optimizer steps.")] = 500
     seed: Annotated[int, doc("Seeds every draw, except SGLang's tokens.")] = 0

@@ -2,39 +2,44 @@
 
 import difflib
 import json
+import os
 import re
 import tomllib
-from collections.abc import Iterator, Sequence
-from functools import cache, reduce
+from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
+from types import FunctionType
 from typing import Any, Literal, get_args, get_origin
 
 import msgspec
 from msgspec.structs import FieldInfo, fields
 
 from engine.config import Config, SamplerSettings
-from engine.errors import AzrError
+from engine.errors import AzrError, suggest
 from engine.support.files import read_text
 
 PRESETS = {path.stem: path for path in sorted((Path(__file__).parent / "presets").glob("*.toml"))}
 PATTERNS = Path(__file__).parent / "selfplay/patterns.toml"
+# Values by dotted key or by table, or else texts of the form KEY=VALUE.
+Overrides = Mapping[str, object] | Sequence[str]
 
 
-def load(source: str, overrides: Sequence[str] = ()) -> Config:
-    """`source` is a TOML file or a preset's name; each override is `KEY=VALUE`."""
-    path = Path(source) if Path(source).is_file() else PRESETS.get(source)
+def load(source: str | Path, overrides: Overrides = ()) -> Config:
+    """Reads `source`, which is a TOML file or a preset's name."""
+    file = Path(source).expanduser()
+    path = file if file.is_file() else PRESETS.get(str(source))
     if path is None:
-        raise AzrError(f"{source} is neither a file nor a preset.{suggest(source, list(PRESETS))}")
+        raise AzrError(f"{source} is neither a file nor a preset.{suggest(str(source), PRESETS)}")
     try:
-        given = dict(_flatten(tomllib.loads(read_text(path))))
+        document = tomllib.loads(read_text(path))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise AzrError(f"{source} is not valid TOML: {error}") from None
-    return build(given, overrides)
+    return build(document, overrides)
 
 
-def build(given: dict[str, object], overrides: Sequence[str] = ()) -> Config:
-    """From values by dotted key."""
-    document = _checked_tables(given | dict(map(_override, overrides)))
+def build(settings: Mapping[str, object], overrides: Overrides = ()) -> Config:
+    """Makes a config from values by dotted key, or by table."""
+    document = _checked_tables(by_key(settings) | by_key(overrides))
     if "model" not in document:
         raise AzrError('The config lacks the key model. Add a line like model = "Qwen/Qwen2.5-Coder-7B".')
     config = msgspec.convert(document, Config)
@@ -42,9 +47,25 @@ def build(given: dict[str, object], overrides: Sequence[str] = ()) -> Config:
     return config
 
 
+def by_key(overrides: Overrides) -> dict[str, object]:
+    """Values by dotted key, however they were given."""
+    if isinstance(overrides, str):
+        overrides = [overrides]
+    if not isinstance(overrides, Mapping):
+        return dict(map(_parse_override, overrides))
+    flat: dict[str, object] = {}
+    for name, value in overrides.items():
+        if isinstance(value, Mapping):
+            flat |= {f"{name}.{inner}": _plain(item) for inner, item in value.items()}
+        else:
+            flat[name] = _plain(value)
+    return flat
+
+
 def values(config: Config) -> dict[str, Any]:
     """Every setting by its dotted key, as JSON has it."""
-    return {key: json.loads(json.dumps(reduce(getattr, key.split("."), config))) for key in _keys()}
+    settings = by_key(msgspec.json.decode(msgspec.json.encode(config)))
+    return {key: settings[key] for key in _keys()}
 
 
 def defaults() -> dict[str, Any]:
@@ -67,6 +88,7 @@ def render(config: Config) -> str:
 
 
 def render_preset(name: str) -> str:
+    """What `azr init` prints."""
     if name == "patterns":
         return read_text(PATTERNS)
     if name not in PRESETS:
@@ -75,13 +97,9 @@ def render_preset(name: str) -> str:
     return f"{heading}\n\n{render(load(str(PRESETS[name])))}"
 
 
-def suggest(word: str, choices: Sequence[str]) -> str:
-    close = difflib.get_close_matches(word, choices, n=1)
-    return f" Did you mean {close[0]}?" if close else f" Choose from: {', '.join(choices)}."
-
-
 @cache
 def _keys() -> dict[str, FieldInfo]:
+    """Every setting's field, by its dotted key."""
     keys: dict[str, FieldInfo] = {}
     for field in fields(Config):
         if isinstance(field.default, msgspec.Struct):
@@ -95,15 +113,18 @@ def _doc(field: FieldInfo) -> str:
     return str(next(meta.description for meta in get_args(field.type)[1:] if meta.description))
 
 
-def _flatten(document: dict[str, Any]) -> Iterator[tuple[str, object]]:
-    for name, value in document.items():
-        if isinstance(value, dict):
-            yield from ((f"{name}.{inner}", item) for inner, item in value.items())
-        else:
-            yield name, value
+def _plain(value: object) -> object:
+    """The value as a TOML file would hold it: a path as text, and a function as module:NAME."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, FunctionType):
+        return f"{value.__module__}:{value.__qualname__}"
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value
 
 
-def _override(text: str) -> tuple[str, object]:
+def _parse_override(text: str) -> tuple[str, object]:
     key, equals, value = map(str.strip, text.partition("="))
     if not equals:
         raise AzrError(f"--set takes KEY=VALUE, such as steps=10, not {text!r}.")
@@ -113,26 +134,40 @@ def _override(text: str) -> tuple[str, object]:
         return key, value  # a string needs no quotes on the command line
 
 
-def _checked_tables(given: dict[str, object]) -> dict[str, Any]:
+def _checked_tables(settings: dict[str, object]) -> dict[str, Any]:
+    """The settings nested in their tables. Raises at an unknown key or a bad value."""
     document: dict[str, Any] = {}
-    for key, value in given.items():
+    for key, value in settings.items():
+        _check_key(key)
+        _check_value(key, value)
         table, _, name = key.rpartition(".")
-        if key not in _keys():
-            elsewhere = [known for known in _keys() if known.rpartition(".")[2] == name]
-            close = elsewhere or difflib.get_close_matches(key, _keys(), n=1)
-            fix = f"Did you mean {' or '.join(close)}?" if close else "`azr init paper` lists every key."
-            raise AzrError(f"Unknown config key {key}. {fix}")
-        field = _keys()[key]
-        try:
-            msgspec.convert(value, field.type)
-        except msgspec.ValidationError as error:
-            fix = _fix(value, get_args(field.type)[0]) or f" {error}."
-            raise AzrError(f"Bad value {value!r} for {key}.{fix} ({_doc(field)})") from None
-        (document.setdefault(table, {}) if table else document)[name] = value
+        if table:
+            document.setdefault(table, {})[name] = value
+        else:
+            document[name] = value
     return document
 
 
-def _fix(value: object, wanted: object) -> str | None:
+def _check_key(key: str) -> None:
+    if key in _keys():
+        return
+    name = key.rpartition(".")[2]
+    in_other_tables = [known for known in _keys() if known.rpartition(".")[2] == name]
+    close = in_other_tables or difflib.get_close_matches(key, _keys(), n=1)
+    fix = f"Did you mean {' or '.join(close)}?" if close else "`azr init paper` lists every key."
+    raise AzrError(f"Unknown config key {key}. {fix}")
+
+
+def _check_value(key: str, value: object) -> None:
+    field = _keys()[key]
+    try:
+        msgspec.convert(value, field.type)
+    except msgspec.ValidationError as error:
+        fix = _likely_fix(value, get_args(field.type)[0]) or f" {error}."
+        raise AzrError(f"Bad value {value!r} for {key}.{fix} ({_doc(field)})") from None
+
+
+def _likely_fix(value: object, wanted: object) -> str | None:
     if get_origin(wanted) is Literal:
         return suggest(str(value), get_args(wanted))
     if isinstance(value, str) and wanted == tuple[str, ...]:
@@ -144,6 +179,7 @@ def _fix(value: object, wanted: object) -> str | None:
 
 
 def _check_together(config: Config) -> None:
+    """Refuses settings that are each valid, but that rule each other out."""
     play = config.selfplay
     sampler = config.sampler
     if play.solver_samples > play.probes:
@@ -161,7 +197,7 @@ def _check_together(config: Config) -> None:
         raise AzrError("SGLang reads adapters from files. With learner.lora_rank, remove sampler.sync.")
     if config.learner.launcher and not config.learner.ranks:
         raise AzrError("Set learner.ranks to the number of ranks that learner.launcher starts.")
-    if sampler.backend == "sglang" and 6 * sampler.patience_seconds > config.stall_seconds:
+    if sampler.backend == "sglang" and sampler.load_seconds + sampler.patience_seconds > config.stall_seconds:
         raise AzrError(
             "The run would stop before a hung server is replaced. "
             "Make stall_seconds at least 6 times sampler.patience_seconds."

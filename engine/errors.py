@@ -1,6 +1,8 @@
-"""The exceptions that users are meant to read."""
+"""The exceptions that users are meant to read, and help with their messages."""
 
+import difflib
 import importlib
+from collections.abc import Iterable
 from typing import Any
 
 
@@ -15,13 +17,23 @@ class Died(AzrError):
 
 
 class Interrupted(AzrError):
-    def __init__(self, message: str, status: int) -> None:
+    """The work was stopped on purpose. `status` is the command's exit status."""
+
+    def __init__(self, message: str, status: int = 1) -> None:
         super().__init__(message)
         self.status = status
 
 
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence to end a message with: the choice that `word` is closest to, or else all of them."""
+    listed = list(choices)
+    if close := difflib.get_close_matches(word, listed, n=1):
+        return f" Did you mean {close[0]}?"
+    return f" Choose from: {', '.join(listed)}." if listed else ""
+
+
 def require(module: str, extra: str) -> Any:
-    """A module that one of azr's extras installs."""
+    """Imports a module that one of azr's extras installs."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

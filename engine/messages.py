@@ -12,7 +12,7 @@ from engine.config import Config, Precision
 class Request(Struct, tag=True, kw_only=True):
     """Asks for `n` independent samples of one prompt."""
 
-    prompt: list[int]
+    prompt: Sequence[int]
     n: int = 1
     max_tokens: int
     temperature: float = 1.0  # 0 is greedy
@@ -25,10 +25,10 @@ class Request(Struct, tag=True, kw_only=True):
 class Completion(Struct):
     """One sample, with the token that ended it. `logprobs` are at the sampling temperature."""
 
-    tokens: list[int]
+    tokens: Sequence[int]
     logprobs: list[float]
-    versions: list[int]
-    truncated: bool
+    versions: list[int]  # of the policy, at each token
+    truncated: bool  # whether the limit on tokens ended it
 
 
 class CheckText(Struct):
@@ -58,8 +58,8 @@ class Weights(Struct, tag=True):
 class Sample(Struct):
     """A response to train on. `weight` is its share of the step's loss."""
 
-    prompt: list[int]
-    tokens: list[int]
+    prompt: Sequence[int]
+    tokens: Sequence[int]
     logprobs: list[float]
     advantage: float
     weight: float
@@ -80,7 +80,7 @@ class BatchStats(Struct):
     entropy: float
     clipped: float
     mismatch: float  # |learner's logprob - sampler's|
-    kl: float  # from the starting model; 0 without the tether
+    kl: float  # from the starting model; 0 without the KL penalty
 
 
 class Update(Struct):
@@ -88,6 +88,7 @@ class Update(Struct):
 
     stats: dict[str, BatchStats] = {}
     grad_norm: float | None = None  # None: it was not finite, so the update was skipped
+    learning_rate: float = 0.0
     tokens: int = 0
     flops: float = 0.0  # not counting recomputation
     busy_seconds: float = 0.0
@@ -124,12 +125,25 @@ Order = Batch | Stop
 Report = Trained | Published | Saved | Stopped
 
 
+class ModelSource(Struct):
+    """Where a run's starting weights are.
+
+    `name` and `revision` are what an adapter records of its base. `adapter` is a folder of adapters to go on
+    training, where there is one.
+    """
+
+    folder: str
+    name: str
+    revision: str | None = None
+    adapter: str | None = None
+
+
 class LearnerSetup(Struct):
     """The learner's first message. It starts at `version`, from the folder `resume` if that is above 0."""
 
     config: Config
-    model: str
-    snapshots: str
+    model: ModelSource
+    snapshots: str  # the folder for published versions
     checkpoints: str
     check_tokens: list[int]  # of the text that is scored with each version
     version: int = 0
@@ -145,7 +159,7 @@ class SamplerSetup(Struct):
 
 
 class SenderSetup(Struct):
-    """A sender's first message: the group that it opens at `host`, with one server's ranks."""
+    """A weight sender's first message: the group that it opens at `host`, with one server's ranks."""
 
     host: str
     group: str

@@ -15,7 +15,6 @@ from functools import partial
 from statistics import fmean
 from typing import Protocol
 
-import structlog
 import trio
 
 from engine.config import Config
@@ -27,11 +26,13 @@ from engine.selfplay.batches import Outcome, Round, Scored, Scorer
 from engine.selfplay.buffer import Buffers, Pools, rng_for
 from engine.selfplay.episode import Episode, Game
 from engine.selfplay.task import Kind
-from engine.support.activity import Activity
-from engine.support.concurrency import Level, each, until
+from engine.support import log
+from engine.support.concurrency import RisingValue, each, until
 
 
 class Learner(Protocol):
+    """What the schedule asks of the learner's client, and of the planner's model of it."""
+
     @property
     def versions(self) -> AsyncIterable[Published]:
         """Each version that a step leads to. They end once the learner has stopped."""
@@ -41,13 +42,15 @@ class Learner(Protocol):
 
 @dataclass
 class _OpenStep:
+    """A step whose episodes have started, and whose version is not yet published."""
+
     rounds: dict[str, Round] = field(default_factory=dict)
     batches: list[Scored] = field(default_factory=list)  # those to train on, in the order that they filled
-    filled: Level = field(default_factory=Level)
-    closed: Level = field(default_factory=Level)  # how many rounds
+    filled: RisingValue = field(default_factory=RisingValue)
+    closed: RisingValue = field(default_factory=RisingValue)  # how many rounds
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Schedule:
     """Runs the steps from `first` on, given the buffers before it and samplers that serve its version.
 
@@ -57,18 +60,17 @@ class Schedule:
     config: Config
     kinds: Mapping[str, Kind]
     game: Game
+    scorer: Scorer
     buffers: Buffers
     sampler: Sampler
     learner: Learner
-    record: Callable[[Outcome], Awaitable[None]]
-    activity: Activity
+    record: Callable[[Outcome], Awaitable[None]]  # The samplers stay on a step's version until it returns.
     first: int = 0
     stop: trio.Event = field(default_factory=trio.Event)
 
     def __post_init__(self) -> None:
-        self._scorer = Scorer(self.config)
-        self._served = Level(self.first)
-        self._committed = {name: Level(self.first) for name in self.kinds}  # how many steps
+        self._served = RisingValue(self.first)
+        self._committed = {name: RisingValue(self.first) for name in self.kinds}  # how many steps
         self._open: dict[int, _OpenStep] = defaultdict(_OpenStep)
 
     async def run(self) -> None:
@@ -86,10 +88,12 @@ class Schedule:
                 nursery.start_soon(self._round, kind, pools, step)
 
     async def _round(self, kind: Kind, pools: Pools, step: int) -> None:
+        """Plays one kind's episodes of a step, and scores them into its two batches."""
         play = self.config.selfplay
         state = self._open[step]
         episodes = await each(partial(self._episode, kind, pools, step), range(play.batch_size))
-        solver = await self._fill(state, partial(self._scorer.solver, kind, episodes))
+        solver = await self.scorer.solver(kind, episodes)
+        self._offer(state, solver)
 
         # Whether a task is new depends on all that precede it, so commits go in (step, episode) order.
         await self._committed[kind.name].reach(step)
@@ -97,25 +101,25 @@ class Schedule:
         size = self.buffers.size(kind.name)
         self._committed[kind.name].rise(step + 1)
 
-        score = partial(self._scorer.proposer, kind, episodes, new, pools[kind.name])
-        proposer = await self._fill(state, score) if play.propose else None
-        state.rounds[kind.name] = Round(episodes, new, proposer, solver, size)
+        proposer = None
+        if play.propose:
+            proposer = await self.scorer.proposer(kind, episodes, new, pools[kind.name])
+            self._offer(state, proposer)
+        state.rounds[kind.name] = Round(episodes, new, proposer, solver, buffer_size=size)
         state.closed.rise(len(state.rounds))
 
     async def _episode(self, kind: Kind, pools: Pools, step: int, index: int) -> Episode:
-        with structlog.contextvars.bound_contextvars(step=step, kind=kind.name, episode=index):
-            episode = await self.game.play(
-                kind, pools, step, rng_for(self.config.seed, step, kind.name, index)
-            )
-        self.activity.finished[step, kind.name] += 1
+        rng = rng_for(self.config.seed, step, kind.name, index)
+        with log.within(step=step, kind=kind.name, episode=index):
+            episode = await self.game.play(kind, pools, step, rng)
+        self.game.activity.finished[step, kind.name] += 1
         return episode
 
-    async def _fill(self, state: _OpenStep, score: Callable[[], Scored]) -> Scored:
-        batch = await trio.to_thread.run_sync(score) if self._scorer.costly else score()
+    def _offer(self, state: _OpenStep, batch: Scored) -> None:
+        """Puts a batch in line for the learner, if its role is trained."""
         if batch.role in self.config.selfplay.trained_roles:
             state.batches.append(batch)
             state.filled.rise(len(state.batches))
-        return batch
 
     async def _feed(self) -> None:
         play = self.config.selfplay
@@ -123,17 +127,22 @@ class Schedule:
         for step in range(self.first, self.config.steps):
             state = self._open[step]
             for number in range(1, count + 1):
+                last = number == count
                 await state.filled.reach(number)
-                if number == count or play.baseline == "global":
+                if last or play.baseline == "global":
                     await state.closed.reach(len(self.kinds))
                 scored = state.batches[number - 1]
-                if not 0 <= (lag := scored.lag(step)) <= self.config.max_lag:
-                    raise AzrError(
-                        f"A sampler served version {step - lag} to step {step}, which max_lag rules out. "
-                        "Is another program changing its weights?"
-                    )
+                self._require_lag(scored, step)
                 peers = [batch for batch in state.batches if batch is not scored]
-                await self.learner.send(scored.for_learner(play, peers, last=number == count))
+                await self.learner.send(scored.for_learner(play, peers, last))
+
+    def _require_lag(self, batch: Scored, step: int) -> None:
+        lag = batch.lag(step)
+        if not 0 <= lag <= self.config.max_lag:
+            raise AzrError(
+                f"A sampler served version {step - lag} to step {step}, which max_lag rules out. "
+                "Is another program changing its weights?"
+            )
 
     async def _publish(self) -> None:
         previous = trio.current_time()
@@ -148,7 +157,7 @@ class Schedule:
                 fresh_mismatch = max(fresh_mismatch, await self._serve(weights))
             now = trio.current_time()
             for name in self.kinds:
-                del self.activity.finished[step, name]
+                del self.game.activity.finished[step, name]
             outcome = Outcome(
                 step=step,
                 rounds={name: state.rounds[name] for name in self.kinds},
@@ -162,9 +171,8 @@ class Schedule:
             previous = now
 
     async def _serve(self, weights: Weights) -> float:
-        """Returns the samplers' mismatch on the version's check text."""
-        with self.activity.busy["sync"]:
-            mismatch = await self.sampler.load(weights)
+        """Loads a version into the samplers, and returns their mismatch on its check text."""
+        mismatch = await self.sampler.load(weights)
         require_agreement(self.config, weights.version, mismatch)
         self._served.rise(weights.version)
         return mismatch

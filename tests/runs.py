@@ -10,10 +10,9 @@ from zlib import crc32
 
 import psutil
 
+from azr import Form, Kind, Reward, Task, open_run
 from engine.selfplay.kinds.deduction import DEDUCTION
-from engine.selfplay.prompts import Form
-from engine.selfplay.task import Kind, Task
-from engine.store.database import read_steps, select
+from engine.store.database import select
 
 
 def _draw(text, _):
@@ -27,6 +26,14 @@ LOTTERY = Kind(
     solve={"compact": Form("{{ task.program }}", lambda text, _: str(crc32(text.encode()) % 12), ("\n",))},
     grade=DEDUCTION.grade,
 )
+
+
+async def measured(kind, role, episode, rollout, reward):
+    """A reward that runs a program of its own, and reports what came out."""
+    [length] = await episode.judge.outputs("def f(text): return len(text)", [repr(rollout.text)])
+    return Reward(reward, {"characters": int(length)})
+
+
 CONFIG = """
 model = "{model}"
 steps = 4
@@ -112,12 +119,12 @@ def children(engine, module):
 
 def assert_whole(run, steps):
     """Every step is there once, in full and within the lag, and a task is new only while no buffer has it."""
-    summaries = read_steps(run)
-    assert [summary["step"] for summary in summaries] == list(range(steps))
-    assert {summary["max_lag"] for summary in summaries} <= {0, 1}
+    summaries = open_run(run).steps()
+    assert [summary.step for summary in summaries] == list(range(steps))
+    assert {summary.max_lag for summary in summaries} <= {0, 1}
     trained = select(run, "SELECT count(*) AS n FROM rollouts WHERE reward NOT NULL GROUP BY step, role")
     assert [row["n"] for row in trained] == [6] * 2 * steps
     size = len(select(run, "SELECT 1 FROM tasks WHERE step < 0"))
     for summary in summaries:
-        size = min(16, size + summary["new_tasks"]["lottery"])
-        assert summary["buffer_size"]["lottery"] == size
+        size = min(16, size + summary.new_tasks["lottery"])
+        assert summary.buffer_size["lottery"] == size

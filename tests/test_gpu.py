@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from azr import open_run
 from engine.config import Config, LearnerSettings, SamplerSettings
 from engine.learning.trainer import Trainer
 from engine.messages import Batch, Request, Sample, Update
@@ -17,7 +18,6 @@ from engine.model.tokenizer import Tokenizer
 from engine.monitor.metrics import Metrics
 from engine.node.gpus import visible_gpus
 from engine.sampling.builtin.decoder import Decoder
-from engine.store.database import read_steps
 from engine.support.activity import Activity
 from tests.naive import gradient_error
 from tests.runs import assert_whole, sets
@@ -59,7 +59,7 @@ def test_the_memory_arithmetic_covers_the_real_peak(one_rank, tmp_path, lora_ran
     trainer = Trainer(load_model(str(folder), "auto", 128), config, GPU, memory=0)
     samples = [Sample([first] * 6144, [2] * 8096, [-12.0] * 8096, 1.0, 1.0) for first in range(2)]
     trainer.accumulate(Batch("longest", samples, last=True), Update())
-    trainer.step()
+    trainer.step(1e-6)
     assert torch.cuda.max_memory_allocated() < sum(rank_bytes(Shape.read(folder), config, 1).values())
 
 
@@ -72,7 +72,7 @@ def test_the_builtin_sampler(tiny):
 
 
 def test_each_gpu_has_its_metrics():
-    families = Metrics(Config("m"), [], [], Activity(1), {}, visible_gpus()).collect()
+    families = Metrics("run", Config("m"), Activity(), gpus=visible_gpus()).collect()
     counts = [len(family.samples) for family in families if family.name.startswith("azr_gpu_")]
     assert counts == [torch.cuda.device_count()] * 3
 
@@ -100,4 +100,4 @@ def test_a_run_trains_and_resumes(azr, lottery, tmp_path, gpus, settings):
         )
         assert (result.returncode, result.stderr) == (0, "")
     assert_whole(tmp_path / "run", steps)
-    assert max(step["mismatch"]["lottery/solve"] for step in read_steps(tmp_path / "run")) < 0.1
+    assert max(step.mismatch["lottery/solve"] for step in open_run(tmp_path / "run").steps()) < 0.1

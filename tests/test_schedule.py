@@ -14,8 +14,9 @@ from msgspec.structs import replace
 from engine.errors import AzrError
 from engine.messages import BatchStats
 from engine.selfplay.buffer import Buffers
-from engine.store.rows import rollout_rows
-from engine.store.run_dir import open_run
+from engine.selfplay.oversight import Screen
+from engine.store.rows import rows_of
+from engine.store.run_dir import lock_run
 from engine.support.activity import Activity
 from tests.world import World, make_config
 
@@ -34,12 +35,12 @@ def configs(max_lag):
 
 
 @pytest.mark.parametrize("max_lag", range(5))
-@pytest.mark.parametrize(("valid", "skipping"), [(0.6, False), (0.0, False), (0.6, True)])
+@pytest.mark.parametrize("valid", [0.6, 0.0])
 @settings(max_examples=12)
 @given(data=st.data(), delays=st.integers())
-def test_invariants_hold_under_any_timing(max_lag, valid, skipping, data, delays):
+def test_invariants_hold_under_any_timing(max_lag, valid, data, delays):
     config = data.draw(configs(max_lag))
-    play, world = config.selfplay, World(config, Random(delays), valid, skipping).run()
+    play, world = config.selfplay, World(config, Random(delays), valid).run()
 
     # Every step is trained and published, on six full batches, and only the sixth ends it.
     assert [outcome.step for outcome in world.outcomes] == list(range(config.steps))
@@ -125,11 +126,10 @@ def test_a_mismatch_on_the_check_text_stops_the_run_before_a_step_starts_on_that
 
 def test_staleness_alone_stops_nothing():
     class Stale(World):
-        async def train(self):
-            await trio.sleep(1000)  # Every step but the first is sampled long before it is trained.
-            self.stats = {"deduction/solve": BatchStats(0, 0, 0, 2.5 if self.trained else 0, 0)}
+        def stats_of(self, step):
+            return {"deduction/solve": BatchStats(0, 0, 0, 2.5 if step else 0, 0)}
 
-    world = Stale(make_config(max_lag=2), Random(0), check_mismatch=0.01).run()
+    world = Stale(make_config(max_lag=2), Random(0), fixed_delay=1, check_mismatch=0.01).run()
     assert [outcome.fresh_mismatch for outcome in world.outcomes] == [0.01] * 7
 
 
@@ -141,9 +141,9 @@ def test_a_resumed_run_draws_from_the_buffers_that_an_unbroken_one_did(
     config, drawn, take = data.draw(configs(max_lag)), {}, Buffers.take_pools
     with patch.object(Buffers, "take_pools", lambda self, step: drawn.setdefault(step, take(self, step))):
         world, version = World(config, Random(0)).run(), min(version, config.steps)
-    with open_run(tmp_path_factory.mktemp("run"), config) as directory:
+    with lock_run(tmp_path_factory.mktemp("run"), config) as directory:
         for played in (world.seeded, *world.outcomes):
-            directory.record(played, list(rollout_rows(played)), [])
+            directory.record(rows_of(played, world, Screen(config.oversight)))
         directory.checkpoints.path(version).mkdir(parents=True)
         resumed = directory.roll_back(config.selfplay.kinds)
     for step in range(version, version + max_lag + 1):
@@ -153,7 +153,7 @@ def test_a_resumed_run_draws_from_the_buffers_that_an_unbroken_one_did(
 
 
 async def test_a_stall_is_reported_with_what_the_run_waits_for(autojump_clock):
-    activity = Activity(1)
+    activity = Activity()
     with pytest.raises(AzrError, match="waiting for the sampler"), activity.busy["sampler"]:
-        await activity.watch(60)
+        await activity.watch_for_stall(60)
     assert trio.current_time() == pytest.approx(60)

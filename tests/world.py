@@ -9,12 +9,15 @@ from trio.testing import MockClock
 from engine.config import Config, Rewards, SelfPlay
 from engine.messages import Completion, Published, Update, Weights
 from engine.schedule import Schedule
+from engine.selfplay.batches import Scorer
 from engine.selfplay.buffer import Buffers
 from engine.selfplay.episode import Game
-from engine.selfplay.judge import Reason, Rejected
 from engine.selfplay.plugins import load_kinds
+from engine.selfplay.prompter import Prompter
+from engine.selfplay.reasons import Reason, Rejected
 from engine.selfplay.seeding import seed_buffers
 from engine.support.activity import Activity
+from engine.support.concurrency import background
 
 
 @dataclass
@@ -24,9 +27,8 @@ class World:
     config: Config
     delays: Random
     valid: float = 0.6
-    skipping: bool = False
     fixed_delay: float | None = None
-    given: list = field(default_factory=list)
+    seed_entries: list = field(default_factory=list)
     stats: dict = field(default_factory=dict)
     check_mismatch: float = 0.0
     version: int = 0
@@ -43,6 +45,9 @@ class World:
 
     def decode(self, ids):
         return bytes(ids).decode()
+
+    def spell_out(self, prompts):
+        return list(map(self.decode, prompts))
 
     async def sample(self, request):
         self.requests.append((request, self.version, self.trained))
@@ -86,42 +91,49 @@ class World:
     async def send(self, batch):
         await self.inbox.send(batch)
 
-    async def train(self):
-        await self.pause()
-
     async def learn(self, inbox, versions):
         async for batch in inbox:
             self.batches.append((self.trained, batch, self.activity.episodes_open))
-            await self.train()
+            await self.pause()
             if batch.last:
                 self.trained += 1
-                update = Update(grad_norm=None if self.skipping else 1, stats=self.stats)
+                update = Update(grad_norm=1, stats=self.stats_of(self.trained - 1))
                 await versions.send(Published(Weights(self.trained, "", {}), update))
             if self.trained == self.config.steps:
                 versions.close()
+
+    def stats_of(self, step):
+        return self.stats
 
     async def record(self, outcome):
         await self.pause()
         self.outcomes.append(outcome)
 
     async def main(self):
-        self.activity = Activity(self.config.steps, trio.current_time)
+        config = self.config
+        self.activity = Activity(trio.current_time)
         self.inbox, inbox = trio.open_memory_channel(1000)
         versions, self.versions = trio.open_memory_channel(1000)
-        game = Game(self.config.selfplay, self, self, self.sample, (), self.activity.episode_in)
-        kinds = load_kinds(self.config.selfplay)
+        game = Game(config.selfplay, self, Prompter.of(config, self), self.sample, self.activity)
+        kinds = load_kinds(config.selfplay)
         with trio.fail_after(1e6):  # a deadlock jumps straight here
-            self.seeded = await seed_buffers(game, kinds, self.config.seed, self.given)
-            self.buffers = Buffers(self.config, self.seeded.pools)
+            self.seeded = await seed_buffers(game, kinds, config.seed, self.seed_entries)
+            self.buffers = Buffers(config, self.seeded.pools)
             self.seeds = {task.program for tasks in self.seeded.pools.values() for task in tasks}
+            schedule = Schedule(
+                config=config,
+                kinds=kinds,
+                game=game,
+                scorer=Scorer(config),
+                buffers=self.buffers,
+                sampler=self,
+                learner=self,
+                record=self.record,
+            )
             start = trio.current_time()
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(self.learn, inbox, versions)
-                await Schedule(
-                    self.config, kinds, game, self.buffers, self, self, self.record, self.activity
-                ).run()
-                self.seconds = trio.current_time() - start
-                nursery.cancel_scope.cancel()
+            async with background(lambda: self.learn(inbox, versions)):
+                await schedule.run()
+            self.seconds = trio.current_time() - start
 
     def run(self):
         trio.run(self.main, clock=MockClock(autojump_threshold=0))

@@ -4,91 +4,134 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-import structlog
-import trio
-from msgspec.structs import replace
+import msgspec
 
-from engine.config import Config
-from engine.learning.client import open_learner
-from engine.messages import Batch, LearnerSetup, Request, Sample
+from engine.commands.configs import ConfigSource, choose_run_dir, load_config
+from engine.config_file import Overrides
+from engine.learning.client import LearnerClient, open_learner
+from engine.messages import Batch, Request, Sample
 from engine.monitor.endpoint import serve_metrics
 from engine.monitor.metrics import Metrics
 from engine.node.restarts import Restarts
 from engine.node.snapshots import open_snapshots
-from engine.runtime.setup import Preflight
+from engine.runtime.setup import RunSetup, set_up
+from engine.sampling import Sampler
 from engine.sampling.agreement import require_agreement
-from engine.sampling.launch import Samplers
+from engine.sampling.launch import open_sampler
+from engine.store.run import RunLike
 from engine.store.run_dir import check_room
 from engine.support.activity import Activity
 from engine.support.concurrency import background
+from engine.support.threads import run_in_thread
 from sandbox import open_sandbox
 
-Say = Callable[[str, str], None]
+# Takes a part's name, and what was found of it.
+Say = Callable[[str, str], object]
 
 
-def examine(config: Config, run: Path, say: Say) -> None:
-    """Reports each check as it passes, and raises at the first that fails. Only then do its logs stay."""
-    structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
-    given = Preflight(config)
-    say("model", f"{given.shape.parameters / 1e6:,.0f}M parameters in {given.model}")
-    samplers = len(config.sampler.urls or given.placement.samplers)
-    say(
-        "hardware",
-        f"{', '.join(gpu.name for gpu in given.gpus) or 'CPU'}; {given.ranks} ranks, {samplers} samplers, "
-        f"{given.config.dtype}",
-    )
-    say(
-        "disk",
-        f"{given.disk_bytes / 1e9:.3g} GB needed, room for {check_room(run, given.disk_bytes) / 1e9:.3g}",
-    )
-    activity = Activity(1)
-    with serve_metrics(config.metrics, Metrics(config, [], [], activity, {}, []), {}) as url:
-        say("metrics", url)
+def doctor(
+    config: ConfigSource,
+    run_dir: RunLike | None = None,
+    overrides: Overrides = (),
+    *,
+    on_pass: Say | None = None,
+) -> dict[str, str]:
+    """Tries each part of a run, and returns what it found by part. Raises at the first that fails.
+
+    Args:
+        config: A preset's name, a TOML file, or a run.
+        run_dir: Where the run would be kept. The logs of a failure stay beside it.
+        overrides: Settings by dotted key.
+        on_pass: Called with each part's name and finding, as it passes.
+    """
+    findings = {}
+
+    def say(part: str, finding: str) -> None:
+        findings[part] = finding
+        if on_pass:
+            on_pass(part, finding)
+
+    run = choose_run_dir(config, run_dir)
+    setup = _with_no_checkpoint_due(set_up(load_config(config, overrides)))
+    _describe(setup, run, say)
     # On the run's file system, which a server must be able to read.
     parent = next(folder for folder in run.resolve().parents if folder.is_dir())
     folder = Path(tempfile.mkdtemp(prefix="azr-doctor-", dir=parent))
     folder.chmod(0o755)
     try:
-        with open_snapshots(folder, given.in_memory) as snapshots:
-            trio.run(_try_parts, given, folder, snapshots, activity, say)
+        with open_snapshots(folder, setup.node.snapshots_in_memory) as snapshots:
+            run_in_thread(partial(_start_parts, setup, folder, snapshots.folder, say))
     finally:
         for version in folder.glob("version-*"):
             shutil.rmtree(version)
     shutil.rmtree(folder)
+    return findings
 
 
-async def _try_parts(given: Preflight, logs: Path, snapshots: Path, activity: Activity, say: Say) -> None:
-    config = replace(
-        given.config, steps=2, checkpoint=replace(given.config.checkpoint, every=2)
-    )  # none is due
+def _with_no_checkpoint_due(setup: RunSetup) -> RunSetup:
+    checkpoint = msgspec.structs.replace(setup.config.checkpoint, every=2)
+    return replace(setup, config=msgspec.structs.replace(setup.config, steps=2, checkpoint=checkpoint))
+
+
+def _describe(setup: RunSetup, run: Path, say: Say) -> None:
+    """The checks that start no process."""
+    config = setup.config
+    node = setup.node
+    say("model", f"{setup.model.shape.parameters / 1e6:,.0f}M parameters in {setup.model.folder}")
+    devices = ", ".join(gpu.name for gpu in node.gpus) or "CPU"
+    samplers = len(config.sampler.urls or node.placement.samplers)
+    say("hardware", f"{devices}; {config.learner.ranks} ranks, {samplers} samplers, {config.dtype}")
+    room = check_room(run, node.disk_bytes)
+    say("disk", f"{node.disk_bytes / 1e9:.3g} GB needed, room for {room / 1e9:.3g}")
+    with serve_metrics(config.metrics, Metrics(run.name, config, Activity())) as url:
+        say("metrics", url)
+
+
+async def _start_parts(setup: RunSetup, logs: Path, snapshots: Path, say: Say) -> None:
+    config = setup.config
+    placement = setup.node.placement
     async with open_sandbox(config.sandbox) as box:
         say("sandbox", " ".join(box.layers))
-    setup = LearnerSetup(
-        config, str(given.model), str(snapshots), str(logs), given.check_tokens, memory=given.rank_memory
-    )
+    activity = Activity()
+    restarts = Restarts(0, activity)
     async with (
-        background(lambda: activity.watch(config.stall_seconds)),
-        Samplers(
-            config, given.model, given.placement, logs, snapshots, activity, Restarts(0)
-        ).open() as sampler,
-        open_learner(setup, given.placement.learner, logs, activity.busy["learner"]) as learner,
+        background(partial(activity.watch_for_stall, config.stall_seconds)),
+        open_sampler(
+            config,
+            setup.model.folder,
+            placement,
+            logs=logs,
+            scratch=snapshots,
+            activity=activity,
+            restarts=restarts,
+        ) as sampler,
+        open_learner(
+            setup.for_learner(snapshots, logs), placement.learner, logs, activity.busy["learner"]
+        ) as learner,
     ):
-        first = await learner.versions.receive()
-        require_agreement(config, 0, await sampler.load(first.weights))
-        prompt = await given.tokenizer.encode("def f(x):")
-        request = Request(prompt=prompt, n=8, max_tokens=16, temperature=config.selfplay.temperature)
-        samples = [Sample(prompt, s.tokens, s.logprobs, 1.0, 1.0) for s in await sampler.sample(request)]
-        say(
-            "samplers",
-            f"{config.sampler.backend} made {sum(len(sample.tokens) for sample in samples)} tokens",
-        )
-        await learner.send(Batch("doctor", samples, last=True))
-        published = await learner.versions.receive()
-        mismatch = published.update.stats["doctor"].mismatch
-        require_agreement(config, 0, mismatch)
-        say("learner", f"one step; its logprobs are within {mismatch:.2g} of the sampler's")
-        start = time.perf_counter()
-        require_agreement(config, 1, await sampler.load(published.weights))
-        say("sync", f"{time.perf_counter() - start:.2f} s by {config.sampler.sync}")
+        await _take_a_step(setup, sampler, learner, say)
+
+
+async def _take_a_step(setup: RunSetup, sampler: Sampler, learner: LearnerClient, say: Say) -> None:
+    config = setup.config
+    first = await learner.versions.receive()
+    require_agreement(config, 0, await sampler.load(first.weights))
+    prompt = await setup.model.tokenizer.encode("def f(x):")
+    request = Request(prompt=prompt, n=8, max_tokens=16, temperature=config.selfplay.temperature)
+    completions = await sampler.sample(request)
+    say("samplers", f"{config.sampler.backend} made {sum(len(done.tokens) for done in completions)} tokens")
+
+    samples = [Sample(prompt, done.tokens, done.logprobs, advantage=1.0, weight=1.0) for done in completions]
+    await learner.send(Batch("doctor", samples, last=True))
+    second = await learner.versions.receive()
+    mismatch = second.update.stats["doctor"].mismatch
+    require_agreement(config, 0, mismatch)
+    say("learner", f"one step; its logprobs are within {mismatch:.2g} of the sampler's")
+
+    start = time.perf_counter()
+    require_agreement(config, 1, await sampler.load(second.weights))
+    say("sync", f"{time.perf_counter() - start:.2f} s by {config.sampler.sync}")

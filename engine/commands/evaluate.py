@@ -1,141 +1,186 @@
 """`azr eval`: scores a model, a run or ready answers."""
 
 import hashlib
+import os
 import tempfile
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-import structlog
 from msgspec.structs import replace
 
 from engine import config_file
 from engine.config import Config
+from engine.config_file import Overrides
 from engine.errors import AzrError
 from engine.evaluation.answers import Answerer, Answers, read_answers
-from engine.evaluation.scores import averages, score
-from engine.evaluation.suites import Loaded, load_suite
-from engine.messages import Weights
-from engine.model.files import Adapter, holds_float32, read_adapter
-from engine.model.folder import fetch
+from engine.evaluation.result import SuiteScore
+from engine.evaluation.scores import averages, grade_suite
+from engine.evaluation.suites import LoadedSuite, load_suite
+from engine.messages import ModelSource, Weights
+from engine.model.files import holds_float32, read_adapter
+from engine.model.folder import locate
 from engine.model.shape import Shape
 from engine.model.tokenizer import Tokenizer
-from engine.node.gpus import Gpu, visible_gpus
+from engine.node.gpus import usable_gpus
 from engine.node.placement import place
-from engine.node.precision import fastest_precision, settle_precision
+from engine.node.precision import settle_precision
 from engine.node.restarts import Restarts
-from engine.sampling.launch import Samplers
-from engine.store import database
+from engine.sampling.launch import open_sampler
+from engine.store.database import is_run
+from engine.store.run import RunLike, open_run
 from engine.support.activity import Activity
 from engine.support.concurrency import background
+from engine.support.threads import run_in_thread
 from sandbox import usable_cores
 
 
-class Evaluation:
-    """`note` takes a line for the user that is no result."""
+def evaluate(
+    model: RunLike | None,
+    suites: Sequence[str] | str,
+    overrides: Overrides = (),
+    *,
+    baseline: RunLike | None = None,
+    answers: Path | str | None = None,
+    samples: int | None = None,
+    limit: int | None = None,
+    out: Path | str = "evals",
+    on_folder: Callable[[str, Path], object] | None = None,
+) -> list[SuiteScore]:
+    """Returns a score for each suite, and then the paper's averages if all of their suites are there.
 
-    def __init__(
-        self,
-        model: str | None,
-        entries: Sequence[str],
-        overrides: Sequence[str],
-        out: Path,
-        note: Callable[[str], None],
-    ) -> None:
-        structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
-        self._model = model
-        self._out = out
-        self._note = note
-        # A run is asked in the style that it was trained in, and so is its baseline.
-        stored = database.read_settings(Path(model)) if model and _is_run(model) else {}
-        style = {
-            key: stored[key] for key in ("selfplay.style", "selfplay.chat") if stored.get(key) is not None
-        }
-        self._config = config_file.build({"model": model or "none", **style}, overrides)
-        self._suites = [load_suite(entry, self._config.evaluation.limit) for entry in entries]
+    Args:
+        model: A Hugging Face id, a model or adapter folder, or a run. None, with `answers`.
+        suites: Each is NAME, or NAME=FILE to read the problems from a file.
+        overrides: Settings by dotted key, such as {"sampler.backend": "sglang"}.
+        baseline: Another model or run to compare with.
+        answers: JSON Lines of id and answer, to score in place of a model's.
+        samples: Answers to each problem, for pass@k. By default one, greedy.
+        limit: Score only the first problems of each suite.
+        out: Where answers are saved. The same call resumes from them.
+        on_folder: Called with each model's name and the folder of its answers, before it is asked.
+    """
+    if (model is None) == (answers is None):
+        raise AzrError("Name either a model or a run to score, or a file of --answers.")
+    if answers and samples and baseline is None:
+        raise AzrError("--samples asks a model for more answers. In --answers, each line is one sample.")
+    config = _config(model, overrides, samples, limit)
+    entries = [suites] if isinstance(suites, str) else suites
+    loaded = [load_suite(entry, config.evaluation.limit) for entry in entries]
+    ready = [read_answers(Path(answers), suite) for suite in loaded] if answers else None
+    sources = {os.fspath(name): _locate(name) for name in (model, baseline) if name is not None}
+    config = _with_precision(config, list(sources.values()))
 
-    async def results(self, ready: Path | None, baseline: str | None) -> list[dict[str, Any]]:
-        if (self._model is None) == (ready is None):
-            raise AzrError("Name either a model or a run to score, or a file of --answers.")
-        ours = (
-            [read_answers(ready, loaded) for loaded in self._suites]
-            if ready
-            else await self._ask(str(self._model))
-        )
-        theirs = await self._ask(baseline) if baseline else None
-        results = []
-        settings = self._config.sandbox
-        for index, loaded in enumerate(self._suites):
-            base = await score(loaded, theirs[index], settings) if theirs else None
-            results.append((await score(loaded, ours[index], settings)).figures(base))
-        return [*results, *averages(results)]
-
-    async def _ask(self, name: str) -> list[Answers]:
-        model, weights, adapter = _locate(name)
-        gpus = [] if self._config.device == "cpu" else visible_gpus()
-        config = self._config
-        if config.precision == "auto" and holds_float32(weights):
-            config = replace(config, precision="float32")  # Rounding would lose much of what was learned.
-        config = settle_precision(config, gpus)
-        config = replace(config, learner=replace(config.learner, lora_rank=adapter.rank if adapter else 0))
-
-        folder = self._folder(name, weights, config, gpus)
-        self._note(f"Answers of {name} are kept in {folder}")
-        placement = place(config, 0, [gpu.id for gpu in gpus], usable_cores())
-        activity = Activity(0)
-        activity.stage = "evaluating"
-        tokenizer = Tokenizer(model, config.selfplay.chat)
-        context = Shape.read(model).context
-        with tempfile.TemporaryDirectory() as scratch:
-            samplers = Samplers(
-                config, model, placement, folder, Path(scratch), activity, Restarts(config.max_restarts)
-            )
-            async with background(lambda: activity.watch(config.stall_seconds)), samplers.open() as sampler:
-                # The built-in sampler starts with the model's own weights.
-                if adapter or config.sampler.backend == "sglang":
-                    await sampler.load(Weights(0, str(weights), {}, adapter=adapter is not None))
-                answerer = Answerer(config, tokenizer, context, partial(activity.sample, sampler))
-                return [await answerer.answer(loaded, _file(folder, loaded)) for loaded in self._suites]
-
-    def _folder(self, name: str, model: Path, config: Config, gpus: Sequence[Gpu]) -> Path:
-        """Its name depends on all that shapes an answer, so that saved ones are never mixed up."""
-        weights = [
-            (file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in model.glob("*.safetensors")
-        ]
-        play = config.selfplay
-        settings = config.evaluation
-        sampling = settings.samples, settings.temperature, settings.top_p, settings.max_tokens
-        identity = (
-            str(model),
-            sorted(weights),
-            sampling,
-            play.style,
-            play.chat,
-            config.seed,
-            config.sampler.backend,
-        )
-        digest = hashlib.sha256(repr(identity).encode()).hexdigest()[:8]
-        suffix = "" if config.dtype == fastest_precision(gpus) else f"-{config.dtype}"
-        folder = self._out / f"{Path(name).resolve().name}-{digest}{suffix}"
+    def ask(name: RunLike) -> list[Answers]:
+        source = sources[os.fspath(name)]
+        folder = Path(out) / _folder_name(name, source, config)
         folder.mkdir(parents=True, exist_ok=True)
-        return folder
+        if on_folder:
+            on_folder(os.fspath(name), folder)
+        return run_in_thread(partial(_ask, config, source, loaded, folder))
+
+    ours = ask(model) if model is not None else ready
+    assert ours is not None
+    theirs = ask(baseline) if baseline is not None else None
+    scores = run_in_thread(partial(_score, config, loaded, ours, theirs))
+    return [*scores, *averages(scores)]
 
 
-def _locate(name: str) -> tuple[Path, Path, Adapter | None]:
-    """The folder of the whole model, that of the weights to score, and the adapter if they are one."""
-    if _is_run(name):
-        name = str(Path(name) / "model")
-    folder = Path(name).expanduser()
-    if adapter := read_adapter(folder):
-        return fetch(adapter.base), folder.resolve(), adapter
-    model = fetch(name)
-    return model, model, None
+def _config(model: RunLike | None, overrides: Overrides, samples: int | None, limit: int | None) -> Config:
+    settings: dict[str, object] = {"model": "none"}
+    if model is not None and is_run(Path(model).expanduser()):
+        # A run is asked in the style that it was trained in, and so is its baseline.
+        play = open_run(model).config.selfplay
+        settings["selfplay"] = {"style": play.style, "chat": play.chat}
+    chosen = config_file.by_key(overrides)
+    if samples is not None:
+        chosen["evaluation.samples"] = samples
+    if limit is not None:
+        chosen["evaluation.limit"] = limit
+    return config_file.build(settings, chosen)
 
 
-def _is_run(name: str) -> bool:
-    return (Path(name) / database.NAME).is_file()
+def _locate(name: RunLike) -> ModelSource:
+    if is_run(Path(name).expanduser()):
+        return locate(str(open_run(name).model))
+    return locate(os.fspath(name))
 
 
-def _file(folder: Path, loaded: Loaded) -> Path:
-    return folder / f"{loaded.suite.name}.jsonl"
+def _weights(source: ModelSource) -> Path:
+    """The folder of the weights that are scored."""
+    return Path(source.adapter or source.folder)
+
+
+def _with_precision(config: Config, sources: Sequence[ModelSource]) -> Config:
+    """The config with one precision for all the models, so that a gain owes nothing to a change of it."""
+    if config.precision == "auto" and any(holds_float32(_weights(source)) for source in sources):
+        return replace(config, precision="float32")  # Rounding would lose much of what was learned.
+    return settle_precision(config, usable_gpus(config))
+
+
+def _folder_name(name: RunLike, source: ModelSource, config: Config) -> str:
+    """A name for saved answers. It depends on all that shapes one, so that they are never mixed up."""
+    weights = _weights(source)
+    files = [
+        (file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in weights.glob("*.safetensors")
+    ]
+    play = config.selfplay
+    settings = config.evaluation
+    sampling = (settings.samples, settings.temperature, settings.top_p, settings.max_tokens)
+    identity = (
+        str(weights),
+        sorted(files),
+        sampling,
+        play.style,
+        play.chat,
+        config.seed,
+        config.sampler.backend,
+    )
+    digest = hashlib.sha256(repr(identity).encode()).hexdigest()[:8]
+    suffix = "-float32" if config.dtype == "float32" else ""
+    return f"{Path(name).resolve().name}-{digest}{suffix}"
+
+
+async def _ask(
+    config: Config, source: ModelSource, suites: Sequence[LoadedSuite], folder: Path
+) -> list[Answers]:
+    """Starts a sampler for the model, and gets its answers to each suite."""
+    model = Path(source.folder)
+    adapter = read_adapter(_weights(source))
+    config = replace(config, learner=replace(config.learner, lora_rank=adapter.rank if adapter else 0))
+    gpus = [gpu.id for gpu in usable_gpus(config)]
+    placement = place(config, ranks=0, gpus=gpus, cores=usable_cores())
+    tokenizer = Tokenizer(model, config.selfplay.chat)
+    activity = Activity()
+    activity.stage = "evaluating"
+    restarts = Restarts(config.max_restarts, activity)
+    with tempfile.TemporaryDirectory() as scratch:
+        async with (
+            background(partial(activity.watch_for_stall, config.stall_seconds)),
+            open_sampler(
+                config,
+                model,
+                placement,
+                logs=folder,
+                scratch=Path(scratch),
+                activity=activity,
+                restarts=restarts,
+            ) as sampler,
+        ):
+            # The built-in sampler starts with the model's own weights.
+            if adapter or config.sampler.backend == "sglang":
+                await sampler.load(Weights(0, str(_weights(source)), {}, adapter=adapter is not None))
+            answerer = Answerer(config, tokenizer, Shape.read(model).context, sampler.sample)
+            answers = [await answerer.answer(suite, folder / f"{suite.suite.name}.jsonl") for suite in suites]
+    return answers
+
+
+async def _score(
+    config: Config, suites: Sequence[LoadedSuite], ours: Sequence[Answers], theirs: Sequence[Answers] | None
+) -> list[SuiteScore]:
+    scores = []
+    for index, suite in enumerate(suites):
+        baseline = await grade_suite(suite, theirs[index], config.sandbox) if theirs else None
+        verdicts = await grade_suite(suite, ours[index], config.sandbox)
+        scores.append(verdicts.score(baseline))
+    return scores

@@ -4,6 +4,7 @@ import json
 import shutil
 import tempfile
 from pathlib import Path
+from typing import get_args
 
 import peft
 import torch
@@ -11,30 +12,46 @@ import transformers
 from torch import Tensor
 
 from engine.config import Precision
-from engine.errors import AzrError
+from engine.errors import AzrError, suggest
 from engine.learning.checkpoint import read_weights
 from engine.learning.publishing import PolicyWriter
 from engine.model import files as model_files
-from engine.model.folder import fetch
+from engine.model.folder import locate
 from engine.model.loading import torch_dtype
-from engine.store import database
 from engine.store.checkpoints import Checkpoints
+from engine.store.run import RunLike, open_run
+from engine.support.files import require_empty
 
 
-def export(run: Path, target: Path, step: int | None, dtype: Precision | None, adapter: bool) -> int:
-    """Writes `target`, whole or not at all, and returns the step exported.
+def export(
+    run: RunLike,
+    folder: Path | str,
+    *,
+    step: int | None = None,
+    dtype: Precision | None = None,
+    adapter: bool = False,
+) -> int:
+    """Writes a checkpoint as a Hugging Face folder, whole or not at all, and returns its step.
 
-    A LoRA run is merged into its base, unless `adapter` is set.
+    Args:
+        run: The run.
+        folder: A new or empty folder.
+        step: The checkpoint. By default, the latest.
+        dtype: By default the run's precision, or float32 for adapters that are merged.
+        adapter: Write a LoRA run's adapters in PEFT's format, and do not merge them into their base.
     """
-    has_adapters = bool(database.read_settings(run).get("learner.lora_rank"))
-    checkpoints = Checkpoints(run)
-    step = _choose_step(run, checkpoints.versions(), step)
+    source = open_run(run)
+    target = Path(folder).expanduser()
+    has_adapters = source.config.learner.lora_rank > 0
+    checkpoints = Checkpoints(source.path)
+    step = _choose_step(Path(run), checkpoints.versions(), step)
+    if dtype not in (None, *get_args(Precision)):
+        raise AzrError(f"Bad value {dtype!r} for dtype.{suggest(str(dtype), get_args(Precision))}")
     if adapter and not has_adapters:
-        raise AzrError(f"{run} was trained in full, and has no adapter. Remove --adapter.")
-    if target.exists() and any(target.iterdir()):
-        raise AzrError(f"{target} is not empty, and azr overwrites nothing. Choose another folder.")
+        raise AzrError(f"{Path(run)} was trained in full, and has no adapter. Remove --adapter.")
+    require_empty(target)
 
-    precision = database.read_precision(run, step)
+    precision = source.precision(step)
     partial = target.resolve().with_name(f".{target.resolve().name}.partial")
     try:
         model_files.copy_tokenizer(checkpoints.model, partial)
@@ -45,9 +62,8 @@ def export(run: Path, target: Path, step: int | None, dtype: Precision | None, a
             _write_merged(checkpoints, step, precision, dtype or "float32", partial)
         else:
             dtype = dtype or precision
-            _write_model(
-                read_weights(checkpoints.path(step), torch_dtype(dtype)), checkpoints.model, dtype, partial
-            )
+            tensors = read_weights(checkpoints.path(step), torch_dtype(dtype))
+            _write_model(tensors, checkpoints.model, dtype, partial)
         partial.rename(target)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
@@ -80,8 +96,7 @@ def _write_merged(
     """Merges in fp32, into the base as the run had it: rounded to `precision`."""
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         _write_adapter(checkpoints, step, "float32", Path(scratch))
-        base = fetch(str(peft.LoraConfig.from_pretrained(scratch).base_model_name_or_path))
-        transformers.logging.disable_progress_bar()
+        base = Path(locate(scratch).folder)
         model = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch_dtype(precision))
         merged = peft.PeftModel.from_pretrained(model.to(torch.float32), scratch).merge_and_unload()
     tensors = {name: weight.detach().to(torch_dtype(dtype)) for name, weight in merged.named_parameters()}

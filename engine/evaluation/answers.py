@@ -13,22 +13,21 @@ import trio
 from engine.config import Config
 from engine.errors import AzrError
 from engine.evaluation.suite import Problem
-from engine.evaluation.suites import Loaded
+from engine.evaluation.suites import LoadedSuite
 from engine.messages import Completion, Request
 from engine.model.tokenizer import Tokenizer
 from engine.selfplay.buffer import rng_for
-from engine.selfplay.prompts import Form, whole_line
+from engine.selfplay.prompts import ask_to_think
 from engine.support.concurrency import each
 from engine.support.files import read_json_lines
 
 # By problem id. None stands for a response in which there was no answer.
 Answers = dict[str, list[str | None]]
 _OPEN_SAMPLES = 2048
-_QUESTION = Form("{{ question }}", whole_line)
 
 
-class Line(msgspec.Struct, omit_defaults=True):
-    """`question` is a digest, by which a saved answer is known to be to the same question."""
+class AnswerLine(msgspec.Struct, omit_defaults=True):
+    """A line of an answers file. `question` is a digest, which ties a saved answer to its question."""
 
     id: str | int
     answer: str | int | float | None
@@ -41,19 +40,20 @@ class Line(msgspec.Struct, omit_defaults=True):
         return None if self.answer is None else str(self.answer)
 
 
-def read_answers(path: Path, loaded: Loaded) -> Answers:
-    """Every problem must have one, so that a score is never of a part by mistake."""
+def read_answers(path: Path, loaded: LoadedSuite) -> Answers:
+    """Reads ready answers. Every problem must have one, so that a score is never of a part by mistake."""
     answers: Answers = {problem.id: [] for problem in loaded.problems}
-    for place, line in read_json_lines(path, Line):
-        if line.suite in (None, loaded.suite.name):
-            if str(line.id) in answers:
-                answers[str(line.id)].append(line.text)
-            elif not loaded.partial:
-                example = loaded.problems[0].id
-                raise AzrError(
-                    f"{place}: {loaded.suite.name} has no problem {line.id}. Its ids are like {example}."
-                )
-    if missing := [name for name, given in answers.items() if not given]:
+    for place, line in read_json_lines(path, AnswerLine):
+        if line.suite not in (None, loaded.suite.name):
+            continue
+        if str(line.id) in answers:
+            answers[str(line.id)].append(line.text)
+        elif not loaded.partial:
+            example = loaded.problems[0].id
+            raise AzrError(
+                f"{place}: {loaded.suite.name} has no problem {line.id}. Its ids are like {example}."
+            )
+    if missing := [name for name, found in answers.items() if not found]:
         raise AzrError(
             f"{path} has no answer to {len(missing)} of the {len(answers)} problems, such as {missing[0]}. "
             "Give null for a problem that went unanswered, or pass --limit."
@@ -63,13 +63,15 @@ def read_answers(path: Path, loaded: Loaded) -> Answers:
 
 @dataclass
 class Answerer:
+    """Puts a suite's questions to a sampler. `context` is the model's, in tokens."""
+
     config: Config
     tokenizer: Tokenizer
     context: int
     sample: Callable[[Request], Awaitable[list[Completion]]]
 
-    async def answer(self, loaded: Loaded, saved: Path | None = None) -> Answers:
-        """Adds each answer to `saved` as it comes, and asks for none that is there already."""
+    async def answer(self, loaded: LoadedSuite, saved: Path | None = None) -> Answers:
+        """The model's answers. Each is added to `saved` as it comes, and none there is asked for again."""
         count = self.config.evaluation.samples
         suite = loaded.suite
         known: dict[tuple[str, str | None], list[str | None]] = defaultdict(list)
@@ -83,24 +85,27 @@ class Answerer:
             if len(answers) < count:
                 async with limiter:
                     responses = await self._respond(problem, suite.max_tokens, len(answers), count)
-                fresh = [suite.extract(response, problem.hints) for response in responses]
                 lines = [
-                    Line(problem.id, a, suite.name, digest, r) for a, r in zip(fresh, responses, strict=True)
+                    AnswerLine(
+                        problem.id, suite.extract(response, problem.hints), suite.name, digest, response
+                    )
+                    for response in responses
                 ]
                 file.write(msgspec.json.Encoder().encode_lines(lines))
-                answers += fresh
+                answers += [line.text for line in lines]
             return answers[:count]
 
         with (saved or Path(os.devnull)).open("ab", buffering=0) as file:
             answers = await each(ask, loaded.problems)
-        return {problem.id: given for problem, given in zip(loaded.problems, answers, strict=True)}
+        return {problem.id: found for problem, found in zip(loaded.problems, answers, strict=True)}
 
     async def _respond(self, problem: Problem, max_tokens: int, first: int, count: int) -> list[str]:
+        """Responses number `first` up to `count`."""
         settings = self.config.evaluation
-        thinks = self.config.selfplay.style == "reasoning"
-        prompt = await self.tokenizer.encode(
-            *(_QUESTION.render(question=problem.question) if thinks else (problem.question, ""))
-        )
+        if self.config.selfplay.style == "reasoning":
+            prompt = await self.tokenizer.encode(*ask_to_think(problem.question))
+        else:
+            prompt = await self.tokenizer.encode(problem.question, opening="")
         room = min(settings.max_tokens or max_tokens, self.context - len(prompt) - 2)
         if room < 1:
             return [""] * (count - first)
@@ -118,7 +123,7 @@ class Answerer:
         return [self.tokenizer.decode(completion.tokens) for completion in await self.sample(request)]
 
 
-def _saved_lines(path: Path | None) -> Iterator[Line]:
+def _saved_lines(path: Path | None) -> Iterator[AnswerLine]:
     if path and path.exists():
         os.truncate(path, path.read_bytes().rfind(b"\n") + 1)  # A kill may have cut the last line short.
-        yield from (line for _, line in read_json_lines(path, Line))
+        yield from (line for _, line in read_json_lines(path, AnswerLine))

@@ -1,59 +1,70 @@
-"""Grades a suite's answers, and turns the verdicts into figures. All are in percent."""
+"""Grades a suite's answers, and turns the verdicts into figures."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from statistics import fmean, stdev
-from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from engine.errors import AzrError, first
 from engine.evaluation.answers import Answers
+from engine.evaluation.result import Interval, SuiteScore
 from engine.evaluation.suite import NeedsModule
-from engine.evaluation.suites import SUITES, Loaded
+from engine.evaluation.suites import SUITES, LoadedSuite
 from sandbox import Settings, open_sandbox
 
 _Z = 1.96  # for 95% confidence
+_USUAL_KS = (1, 5, 10, 16, 64, 256)
 _WINDOW = 128  # answers graded at once
 # The suites' tests are far larger than a task of self-play.
 _LIMITS = {"memory_mb": 4096, "source_chars": 1 << 27, "output_chars": 1 << 26}
 
 
-class Score(Struct):
-    """A verdict for each answer to each problem. None: the response held no answer."""
+class Verdicts(Struct):
+    """Whether each answer to each problem of a suite is right. None: the response held no answer."""
 
     suite: str
-    verdicts: dict[str, list[bool | None]]
+    by_problem: dict[str, list[bool | None]]
 
     def rates(self, k: int = 1) -> list[float]:
-        return [pass_at(k, len(given), given.count(True)) for given in self.verdicts.values()]
+        """Each problem's pass@k."""
+        return [pass_at(k, len(verdicts), verdicts.count(True)) for verdicts in self.by_problem.values()]
 
-    def figures(self, baseline: "Score | None" = None) -> dict[str, Any]:
-        samples = min(map(len, self.verdicts.values()))
-        figures: dict[str, Any] = {"suite": self.suite, "n": len(self.verdicts), "samples": samples}
-        for k in sorted({1, samples, *(k for k in (5, 10, *(4**i for i in range(2, 5))) if k < samples)}):
-            figures[f"pass@{k}"] = _percent(rate := fmean(self.rates(k)))
-            figures[f"pass@{k}_interval"] = [_percent(end) for end in wilson(rate, len(self.verdicts))]
-        figures["format_loss"] = _percent(
-            fmean(given.count(None) / len(given) for given in self.verdicts.values())
+    def score(self, baseline: "Verdicts | None" = None) -> SuiteScore:
+        problems = len(self.by_problem)
+        samples = min(map(len, self.by_problem.values()))
+        ks = [*(k for k in _USUAL_KS if k < samples), samples]
+        rates = {k: fmean(self.rates(k)) for k in ks}
+        unanswered = fmean(verdicts.count(None) / len(verdicts) for verdicts in self.by_problem.values())
+        score = SuiteScore(
+            suite=self.suite,
+            n=problems,
+            samples=samples,
+            pass_at={k: _percent(rate) for k, rate in rates.items()},
+            intervals={k: _percents(wilson(rate, problems)) for k, rate in rates.items()},
+            format_loss=_percent(unanswered),
         )
         if baseline:
             # Both met the same problems, so the interval is of the differences problem by problem.
             gains = [ours - theirs for ours, theirs in zip(self.rates(), baseline.rates(), strict=True)]
-            margin = _Z * stdev(gains) / math.sqrt(len(gains)) if len(gains) > 1 else 1
-            figures["baseline"] = _percent(fmean(baseline.rates()))
-            figures["gain"] = _percent(fmean(gains))
-            figures["gain_interval"] = [_percent(fmean(gains) + sign * margin) for sign in (-1, 1)]
-        return figures
+            gain = fmean(gains)
+            margin = _Z * stdev(gains) / math.sqrt(problems) if problems > 1 else 1
+            score.baseline = _percent(fmean(baseline.rates()))
+            score.gain = _percent(gain)
+            score.gain_interval = _percents((gain - margin, gain + margin))
+        return score
 
 
-async def score(
-    loaded: Loaded, answers: Answers, settings: Settings, tick: Callable[[], None] = lambda: None
-) -> Score:
-    """Identical answers to a problem are graded once. `tick` is called as the work goes on."""
+async def grade_suite(
+    loaded: LoadedSuite, answers: Answers, settings: Settings, tick: Callable[[], None] = lambda: None
+) -> Verdicts:
+    """Grades each distinct answer once, in a sandbox of its own. `tick` is called as the work goes on."""
     attempts = [
-        (p, answer) for p in loaded.problems for answer in dict.fromkeys(answers[p.id]) if answer is not None
+        (problem, answer)
+        for problem in loaded.problems
+        for answer in dict.fromkeys(answers[problem.id])
+        if answer is not None
     ]
     right: dict[tuple[str, str | None], bool] = {}
     modules = loaded.suite.modules
@@ -65,12 +76,12 @@ async def score(
                     right |= zip(keys, await loaded.suite.grade(box, window), strict=True)
                     tick()
         except* NeedsModule as needs:
-            if (module := str(first(needs))) in modules:
+            module = str(first(needs))
+            if module in modules:
                 raise AzrError(f"The {loaded.suite.name} grader cannot load {module}.") from None
             modules += (module,)
-    return Score(
-        loaded.suite.name, {name: [right.get((name, a)) for a in given] for name, given in answers.items()}
-    )
+    by_problem = {name: [right.get((name, answer)) for answer in answers[name]] for name in answers}
+    return Verdicts(loaded.suite.name, by_problem)
 
 
 def pass_at(k: int, samples: int, correct: int) -> float:
@@ -78,34 +89,47 @@ def pass_at(k: int, samples: int, correct: int) -> float:
     return 1 - math.comb(samples - correct, k) / math.comb(samples, k)
 
 
-def wilson(rate: float, problems: int) -> tuple[float, float]:
-    """Counts problems, not samples. With several samples of each, it errs on the wide side."""
+def wilson(rate: float, problems: int) -> Interval:
+    """Wilson's interval over problems. With several samples of each, it errs on the wide side."""
     weight = _Z**2 / problems
+    centre = rate + weight / 2
     margin = _Z * math.sqrt(rate * (1 - rate) / problems + weight / (4 * problems))
-    return max(0, (rate + weight / 2 - margin) / (1 + weight)), min(
-        1, (rate + weight / 2 + margin) / (1 + weight)
-    )
+    low = (centre - margin) / (1 + weight)
+    high = (centre + margin) / (1 + weight)
+    return max(0, low), min(1, high)
 
 
-def averages(results: Sequence[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+def averages(scores: Sequence[SuiteScore]) -> list[SuiteScore]:
     """The paper's code, math and overall averages, each only if all of its suites were scored."""
-    by_name = {result["suite"]: result for result in results}
-    groups = {group: [s.name for s in SUITES.values() if s.average == group] for group in ("code", "math")}
-    for group, names in {**groups, "overall": ["code average", "math average"]}.items():
+    by_name = {score.suite: score for score in scores}
+    found = []
+    groups = ("code", "math")
+    for group in groups:
+        names = [suite.name for suite in SUITES.values() if suite.average == group]
         if all(name in by_name for name in names):
-            parts = [by_name[name] for name in names]
-            means: dict[str, float] = {
-                k: round(fmean(p[k] for p in parts), 2)
-                for k in ("pass@1", "baseline", "gain")
-                if k in parts[0]
-            }
-            by_name[f"{group} average"] = {
-                "suite": f"{group} average",
-                "n": sum(p["n"] for p in parts),
-                **means,
-            }
-            yield by_name[f"{group} average"]
+            found.append(_average(group, [by_name[name] for name in names]))
+    if len(found) == len(groups):
+        found.append(_average("overall", found))
+    return found
+
+
+def _average(group: str, parts: Sequence[SuiteScore]) -> SuiteScore:
+    def mean(values: list[float | None]) -> float | None:
+        known = [value for value in values if value is not None]
+        return round(fmean(known), 2) if known else None
+
+    return SuiteScore(
+        suite=f"{group} average",
+        n=sum(part.n for part in parts),
+        pass_at={1: round(fmean(part.pass_at[1] for part in parts), 2)},
+        baseline=mean([part.baseline for part in parts]),
+        gain=mean([part.gain for part in parts]),
+    )
 
 
 def _percent(share: float) -> float:
     return round(100 * share, 2)
+
+
+def _percents(interval: Interval) -> Interval:
+    return _percent(interval[0]), _percent(interval[1])

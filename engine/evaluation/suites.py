@@ -8,37 +8,39 @@ from typing import Any
 
 import msgspec
 
-from engine.config_file import suggest
-from engine.errors import AzrError, require
+from engine.errors import AzrError, require, suggest
 from engine.evaluation.evalplus import HUMANEVAL, MBPP
 from engine.evaluation.execution import CRUXEVAL_I, CRUXEVAL_O, LIVECODEBENCH_EXECUTION
 from engine.evaluation.livecodebench import LIVECODEBENCH
 from engine.evaluation.maths import MATH_SUITES
 from engine.evaluation.suite import Problem, Suite
+from engine.support import hub
 from engine.support.files import read_json_lines
 
 _CODE = (CRUXEVAL_I, CRUXEVAL_O, LIVECODEBENCH_EXECUTION, HUMANEVAL, MBPP, LIVECODEBENCH)
 SUITES = {suite.name: suite for suite in (*_CODE, *MATH_SUITES)}
 
 
-class Loaded(msgspec.Struct):
-    """`partial`: the suite may have more problems than these."""
+class LoadedSuite(msgspec.Struct):
+    """A suite with its problems. If it is `partial`, the suite has more than these."""
 
     suite: Suite
     problems: list[Problem]
     partial: bool = False
 
 
-def load_suite(entry: str, limit: int | None = None) -> Loaded:
-    """`entry` is NAME, or NAME=FILE."""
+def load_suite(entry: str, limit: int | None = None) -> LoadedSuite:
+    """Reads the problems of `entry`, which is NAME or NAME=FILE."""
     name, _, file = entry.partition("=")
     if name not in SUITES:
         raise AzrError(f"There is no suite {name}.{suggest(name, list(SUITES))}")
     suite = SUITES[name]
     for module in suite.modules:
-        if not importlib.util.find_spec(package := module.partition(".")[0]):
+        package = module.partition(".")[0]
+        if not importlib.util.find_spec(package):
             require(package, "eval")
-    rows = (row for path in ([Path(file)] if file else _download(suite)) for row in _rows(path))
+    paths = [Path(file)] if file else _download(suite)
+    rows = (row for path in paths for row in _rows(path))
     problems: dict[str, Problem] = {}
     for number, (place, row) in enumerate(islice(rows, limit)):
         try:
@@ -50,7 +52,7 @@ def load_suite(entry: str, limit: int | None = None) -> Loaded:
             raise AzrError(f"{place} repeats the id {problem.id}.")
     if not problems:
         raise AzrError(f"{file or suite.hub} holds no problem.")
-    return Loaded(suite, list(problems.values()), next(rows, None) is not None)
+    return LoadedSuite(suite, list(problems.values()), partial=next(rows, None) is not None)
 
 
 def _rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -64,20 +66,14 @@ def _rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def _download(suite: Suite) -> list[Path]:
-    import huggingface_hub
-
+    """The suite's files on the hub, by the first of its patterns that matches any."""
+    advice = f"Name a file instead: {suite.name}=FILE."
     for choice in suite.files:
         patterns = choice.split("|")
         try:
-            wanted = [pattern.replace("**/", "*") for pattern in patterns]
-            folder = Path(
-                huggingface_hub.snapshot_download(suite.hub, repo_type="dataset", allow_patterns=wanted)
-            )
-        except Exception as error:  # the hub's errors have no common base
-            cause = str(error).strip().partition("\n")[0]
-            raise AzrError(
-                f"Cannot download {suite.hub}: {cause} Name a file instead: {suite.name}=FILE."
-            ) from None
+            folder = hub.download(suite.hub, [pattern.replace("**/", "*") for pattern in patterns], "dataset")
+        except hub.DownloadFailed as cause:
+            raise AzrError(f"Cannot download {suite.hub}: {cause} {advice}") from None
         if files := sorted(file for pattern in patterns for file in folder.glob(pattern)):
             return files
-    raise AzrError(f"{suite.hub} has no file that azr knows. Name one instead: {suite.name}=FILE.")
+    raise AzrError(f"{suite.hub} has no file that azr knows. {advice}")

@@ -12,8 +12,9 @@ from typing import Any
 import torch.distributed as dist
 
 from engine.errors import AzrError
-from engine.learning.checkpoint import Checkpoints
+from engine.learning.checkpoint import CheckpointWriter, restore
 from engine.learning.publishing import Publisher
+from engine.learning.rate import learning_rate
 from engine.learning.trainer import Trainer
 from engine.messages import LearnerSetup, Order, Report, Stop, Stopped, Trained, Update
 from engine.model.loading import load_model, pick_device
@@ -23,28 +24,41 @@ _PR_SET_PDEATHSIG = 1
 _PATIENCE = timedelta(days=30)  # The engine's stall watch is the deadline of every wait here.
 
 
-class Engine:
-    """The engine, as each rank sees it. Orders travel over gloo, so that no GPU collective waits for one."""
+class SharedLink:
+    """The link to the engine, which rank 0 holds for all ranks.
+
+    Orders reach the other ranks over gloo, so that no GPU collective waits for one.
+    """
 
     def __init__(self) -> None:
         self._group = dist.new_group(backend="gloo", timeout=_PATIENCE)
-        self._port: EngineLink[Order] | None = None if dist.get_rank() else EngineLink(LearnerSetup, Order)
+        self._link: EngineLink[Order] | None = None
+        if dist.get_rank() == 0:
+            self._link = EngineLink(LearnerSetup, Order)
         self._orders: deque[Order] = deque()
-        self.setup: LearnerSetup = self._share(self._port and self._port.setup)
+        self.setup: LearnerSetup = self._share(self._link.setup if self._link else None)
 
     def next_order(self) -> Order:
-        """`Stop` overtakes the batches that are waiting."""
-        while self._port and not (self._orders and self._port.inbox.empty()):
-            order = self._port.inbox.get()
-            (self._orders.appendleft if isinstance(order, Stop) else self._orders.append)(order)
-        shared: Order = self._share(self._port and self._orders.popleft())
-        return shared
+        """Waits for the next order, on every rank."""
+        order: Order = self._share(self._take_order(self._link) if self._link else None)
+        return order
 
     def report(self, message: Report) -> None:
-        if self._port:
-            self._port.send(message)
+        if self._link:
+            self._link.send(message)
+
+    def _take_order(self, link: EngineLink[Order]) -> Order:
+        """The oldest order, except that `Stop` overtakes the batches that are waiting."""
+        while not self._orders or not link.inbox.empty():
+            order = link.inbox.get()
+            if isinstance(order, Stop):
+                self._orders.appendleft(order)
+            else:
+                self._orders.append(order)
+        return self._orders.popleft()
 
     def _share(self, value: object) -> Any:
+        """Gives every rank the value of rank 0."""
         box = [value]
         dist.broadcast_object_list(box, 0, self._group)
         return box[0]
@@ -61,21 +75,25 @@ def main() -> None:
         world_size=int(os.environ["WORLD_SIZE"]),
         timeout=_PATIENCE,
     )
-    engine = Engine()
+    engine = SharedLink()
     setup = engine.setup
     config = engine.setup.config
     if dist.get_world_size() != config.learner.ranks:
         raise AzrError(f"learner.ranks is {config.learner.ranks}, but {dist.get_world_size()} were launched.")
-    model = load_model(setup.model, "auto", config.selfplay.longest)
-    trainer = Trainer(model, config, device, setup.memory)
+    model = load_model(setup.model.folder, "auto", config.selfplay.longest)
+    trainer = Trainer(model, config, device, setup.memory, setup.model.adapter)
     publisher = Publisher(trainer, setup, engine.report)
-    checkpoints = Checkpoints(
-        trainer, setup, engine.report, dist.new_group(backend="gloo", timeout=_PATIENCE)
-    )
+    checkpoint_group = dist.new_group(backend="gloo", timeout=_PATIENCE)
+    checkpoints = CheckpointWriter(trainer, setup, engine.report, checkpoint_group)
+    if setup.resume:
+        restore(trainer, setup.resume, checkpoint_group)
 
     version = setup.version
     publisher.publish(version, Update())
-    while version < config.steps and (update := train_step(trainer, engine)):
+    while version < config.steps:
+        update = train_step(trainer, engine, learning_rate(config, step=version))
+        if update is None:
+            break
         version += 1
         publisher.publish(version, update)
         if version % config.checkpoint.every == 0 and version < config.steps:
@@ -86,19 +104,21 @@ def main() -> None:
     threading.Event().wait()  # The engine takes any exit for a fault, and ends this process itself.
 
 
-def train_step(trainer: Trainer, engine: Engine) -> Update | None:
+def train_step(trainer: Trainer, engine: SharedLink, rate: float) -> Update | None:
     """Trains on each batch as it arrives. None: the engine said to stop, and the weights are untouched."""
-    update = Update()
-    while not isinstance(batch := engine.next_order(), Stop):
+    update = Update(learning_rate=rate)
+    while True:
+        batch = engine.next_order()
+        if isinstance(batch, Stop):
+            return None
         start = time.perf_counter()
         trainer.accumulate(batch, update)
         if batch.last:
-            update.grad_norm = trainer.step()
+            update.grad_norm = trainer.step(rate)
         update.busy_seconds += time.perf_counter() - start
         engine.report(Trained())
         if batch.last:
             return update
-    return None
 
 
 if __name__ == "__main__":

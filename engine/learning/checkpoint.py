@@ -23,10 +23,10 @@ from engine.learning.trainer import MASTER, Trainer
 from engine.messages import LearnerSetup, Saved
 
 
-class Checkpoints:
-    """Restores the trainer on being made. `group` is its own, since it is used while the next step trains.
+class CheckpointWriter:
+    """Writes the trainer's checkpoints. Each counts only once the engine has renamed its folder.
 
-    A checkpoint counts only once the engine has renamed its folder.
+    `group` must be its own, since it is used while the next step trains.
     """
 
     def __init__(
@@ -38,19 +38,12 @@ class Checkpoints:
         self._folder = Path(setup.checkpoints)
         self._latest = setup.version
         self._files = PolicyWriter.of(trainer, setup)
-        self._writer: Thread | None = None
-        if setup.resume:
-            try:
-                load(trainer.state(), checkpoint_id=setup.resume, process_group=group)
-            except CheckpointException as error:
-                raise AzrError(
-                    f"Cannot read {setup.resume}: {_cause(error)}. Remove it to resume from the one before."
-                ) from None
+        self._thread: Thread | None = None
 
     def save(self, version: int, background: bool) -> None:
-        """In the background it costs a copy of the state in host memory."""
-        if self._writer is not None:
-            self._writer.join()
+        """Saves a version, unless it is saved already. The background costs a copy in host memory."""
+        if self._thread is not None:
+            self._thread.join()
         if version == self._latest:
             return
         self._latest = version
@@ -62,8 +55,8 @@ class Checkpoints:
         if background:
             future = async_save(state, storage_writer=writer, process_group=self._group)
             assert isinstance(future, Future)
-            self._writer = Thread(target=self._finish, args=(future.result, snapshot, version, folder))
-            self._writer.start()
+            self._thread = Thread(target=self._finish, args=(future.result, snapshot, version, folder))
+            self._thread.start()
         else:
             write = partial(save, state, storage_writer=writer, process_group=self._group)
             self._finish(write, snapshot, version, folder)
@@ -76,9 +69,19 @@ class Checkpoints:
             if snapshot:
                 self._files.write(snapshot, folder)
         except (CheckpointException, SafetensorError, OSError) as error:
-            self._report(Saved(version, str(folder), _cause(error)))
+            self._report(Saved(version, str(folder), error=_cause(error)))
         else:
-            self._report(Saved(version, str(folder), None))
+            self._report(Saved(version, str(folder), error=None))
+
+
+def restore(trainer: Trainer, checkpoint: str, group: dist.ProcessGroup) -> None:
+    """Reads a checkpoint into the trainer, however many ranks wrote it."""
+    try:
+        load(trainer.state(), checkpoint_id=checkpoint, process_group=group)
+    except CheckpointException as error:
+        raise AzrError(
+            f"Cannot read {checkpoint}: {_cause(error)}. Remove it to resume from the one before."
+        ) from None
 
 
 def read_weights(checkpoint: Path, dtype: torch.dtype) -> dict[str, Tensor]:

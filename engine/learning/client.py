@@ -19,7 +19,10 @@ _MODULE = "engine.learning"
 
 
 class LearnerClient:
-    """`versions` opens with the one that the learner starts at. It and `saves` end once it has stopped."""
+    """The learner, as the engine sees it. It works while a task runs `listen`.
+
+    `versions` opens with the one that the learner starts at. It and `saves` end once the learner has stopped.
+    """
 
     def __init__(self, link: ChildLink[Report], busy: Busy) -> None:
         self._link = link
@@ -57,29 +60,36 @@ class LearnerClient:
 async def open_learner(
     setup: LearnerSetup, devices: Devices, logs: Path, busy: Busy
 ) -> AsyncIterator[LearnerClient]:
-    """Raises `Died` if a rank does. Under a launcher, rank 0 must land on this node."""
-    settings = setup.config.learner
+    """Starts the learner, and raises `Died` if a rank does. Rank 0 must land on this node."""
     async with background() as nursery:
         children = Children(nursery, logs)
         link = await children.link(setup, Report)
-        if settings.launcher:
-            # torchrun would answer a scheduler's SIGTERM by ending the ranks before they checkpoint.
-            env = devices.env(loopback=False) | {"PET_SIGNALS_TO_HANDLE": "SIGINT,SIGHUP,SIGQUIT"}
-            if devices.gpus:
-                del env["CUDA_VISIBLE_DEVICES"]  # Each node's is the launcher's business.
-            await children.start("learner", [*settings.launcher, "-m", _MODULE, link.address], env)
+        if setup.config.learner.launcher:
+            await _start_launcher(children, setup, devices, link.address)
         else:
-            count = settings.ranks or 1
-            rendezvous = f"file://{setup.snapshots}/ranks-{secrets.token_hex(4)}"
-            for rank in map(str, range(count)):
-                env = {
-                    "RANK": rank,
-                    "LOCAL_RANK": rank,
-                    "WORLD_SIZE": str(count),
-                    "AZR_RENDEZVOUS": rendezvous,
-                }
-                name = f"learner-{rank}" if count > 1 else "learner"
-                await children.start(name, [*python_module(_MODULE), link.address], devices.env() | env)
-        ranks = LearnerClient(link, busy)
-        nursery.start_soon(ranks.listen)
-        yield ranks
+            await _start_ranks(children, setup, devices, link.address)
+        learner = LearnerClient(link, busy)
+        nursery.start_soon(learner.listen)
+        yield learner
+
+
+async def _start_launcher(children: Children, setup: LearnerSetup, devices: Devices, address: str) -> None:
+    # torchrun would answer a scheduler's SIGTERM by ending the ranks before they checkpoint.
+    env = devices.env(loopback=False) | {"PET_SIGNALS_TO_HANDLE": "SIGINT,SIGHUP,SIGQUIT"}
+    if devices.gpus:
+        del env["CUDA_VISIBLE_DEVICES"]  # Each node's is the launcher's business.
+    await children.start("learner", [*setup.config.learner.launcher, "-m", _MODULE, address], env)
+
+
+async def _start_ranks(children: Children, setup: LearnerSetup, devices: Devices, address: str) -> None:
+    count = setup.config.learner.ranks or 1
+    rendezvous = f"file://{setup.snapshots}/ranks-{secrets.token_hex(4)}"
+    for rank in range(count):
+        env = devices.env() | {
+            "RANK": str(rank),
+            "LOCAL_RANK": str(rank),
+            "WORLD_SIZE": str(count),
+            "AZR_RENDEZVOUS": rendezvous,
+        }
+        name = f"learner-{rank}" if count > 1 else "learner"
+        await children.start(name, [*python_module(_MODULE), address], env)

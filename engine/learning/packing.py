@@ -1,5 +1,6 @@
 """Packs samples end to end into micro-batches. Samples of one prompt share a single copy of it."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -30,15 +31,16 @@ class Pack:
     sampled_logprobs_R: Tensor
     advantages_R: Tensor
     weights_R: Tensor
-    empty: bool
+    empty: bool  # whether it holds only filler
 
 
 def size(group: Group) -> int:
+    """The tokens that a group takes up in a pass."""
     return len(group[0].prompt) - 1 + sum(len(sample.tokens) for sample in group)
 
 
 def flops(shape: Shape, lora_rank: int, group: Group) -> float:
-    """Attention makes a long sample cost more than its tokens."""
+    """The cost of training on a group. Attention makes a long sample cost more than its tokens."""
     return shape.training_flops(len(group[0].prompt), [len(sample.tokens) for sample in group], lora_rank)
 
 
@@ -47,27 +49,35 @@ def split(
 ) -> list[list[Group]]:
     """Micro-batches of like cost, as many for each rank. Only a lone sample may pass the token budget."""
     groups = sorted(_groups(samples, budget), key=cost, reverse=True)
-    count = ranks * -(-sum(min(size(group), budget) for group in groups) // (budget * ranks))
-    while True:
-        bins: list[list[Group]] = [[] for _ in range(count)]
-        loads = [0] * count
-        costs = [0.0] * count
-        for group in groups:
-            tokens = size(group)
-            fitting = [index for index, load in enumerate(loads) if not load or load + tokens <= budget]
-            if not fitting:
-                break
-            cheapest = min(fitting, key=costs.__getitem__)
-            bins[cheapest].append(group)
-            loads[cheapest] += tokens
-            costs[cheapest] += cost(group)
-        else:
-            # Neighbours run at the same time, on different ranks, so they should take as long.
-            return sorted(bins, key=lambda groups: -sum(map(cost, groups)))
+    tokens = sum(min(size(group), budget) for group in groups)
+    count = ranks * math.ceil(tokens / (budget * ranks))
+    while (micro_batches := _deal(groups, count, budget, cost)) is None:
         count += ranks
+    # Neighbours run at the same time, on different ranks, so they should take as long.
+    return sorted(micro_batches, key=lambda dealt: sum(map(cost, dealt)), reverse=True)
+
+
+def _deal(
+    groups: Sequence[Group], count: int, budget: int, cost: Callable[[Group], float]
+) -> list[list[Group]] | None:
+    """Gives each group to the cheapest of `count` micro-batches that has room. None: one fits nowhere."""
+    micro_batches: list[list[Group]] = [[] for _ in range(count)]
+    loads = [0] * count
+    costs = [0.0] * count
+    for group in groups:
+        tokens = size(group)
+        fitting = [index for index, load in enumerate(loads) if not load or load + tokens <= budget]
+        if not fitting:
+            return None
+        cheapest = min(fitting, key=lambda index: costs[index])
+        micro_batches[cheapest].append(group)
+        loads[cheapest] += tokens
+        costs[cheapest] += cost(group)
+    return micro_batches
 
 
 def _groups(samples: Sequence[Sample], budget: int) -> Iterator[Group]:
+    """Gathers samples by prompt, and starts another group where one would pass the budget."""
     open_groups: dict[tuple[int, ...], Group] = {}
     for sample in samples:
         group = open_groups.setdefault(tuple(sample.prompt), [])
@@ -79,7 +89,7 @@ def _groups(samples: Sequence[Sample], budget: int) -> Iterator[Group]:
 
 
 def pack(groups: Sequence[Group], device: torch.device) -> Pack:
-    """Lays out each prompt but for its last token, which opens every one of its responses instead."""
+    """Lays groups out for one pass. A prompt's last token opens each of its responses, so it is repeated."""
     tokens: list[int] = []
     positions: list[int] = []
     rows: list[int] = []

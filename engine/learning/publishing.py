@@ -26,12 +26,11 @@ class PolicyWriter:
 
     @classmethod
     def of(cls, trainer: Trainer, setup: LearnerSetup) -> Self:
-        config = setup.config
         if trainer.adapter is None:
-            return cls(model_files.model_config(Path(setup.model), config.dtype))
-        is_folder = Path(config.model).expanduser().is_dir()
+            return cls(model_files.model_config(Path(setup.model.folder), setup.config.dtype))
         settings = trainer.adapter.to_dict() | {
-            "base_model_name_or_path": setup.model if is_folder else config.model,
+            "base_model_name_or_path": setup.model.name,
+            "revision": setup.model.revision,
             "target_modules": sorted(trainer.adapter.target_modules or ()),
             "inference_mode": True,
         }

@@ -4,6 +4,7 @@ import math
 from copy import deepcopy
 from functools import partial
 from itertools import chain
+from pathlib import Path
 from random import Random
 from typing import cast
 
@@ -49,8 +50,15 @@ class Trainer:
     Every rank of the default process group must make the same calls, with the same batches.
     """
 
-    def __init__(self, model: Model, config: Config, device: torch.device, memory: float = math.inf) -> None:
-        """`memory` is the bytes of its device that a rank may use."""
+    def __init__(
+        self,
+        model: Model,
+        config: Config,
+        device: torch.device,
+        memory: float = math.inf,
+        adapter_folder: str | None = None,
+    ) -> None:
+        """`memory` is the bytes of its device that a rank may use. Adapters start from `adapter_folder`."""
         settings = config.learner
         self.model = model
         self._settings = settings
@@ -67,6 +75,9 @@ class Trainer:
         if self.adapter:
             torch.manual_seed(Random(config.seed).getrandbits(63))
             lora.add_adapters(model, self.adapter)
+        if adapter_folder:
+            _make_masters(model)
+            lora.load_adapters(model, Path(adapter_folder))
         self._starting_copy = self._shard_copy() if settings.kl_weight and not self.adapter else None
         self._policy = _Policy(model)
         self._root = self._shard_policy()
@@ -74,7 +85,7 @@ class Trainer:
         self._optimizer = self._make_optimizer()
 
     def accumulate(self, batch: Batch, update: Update) -> BatchStats:
-        """Adds the batch's gradient, and counts its fit and all ranks' work into `update`."""
+        """Adds the batch's gradient, and counts its statistics and all ranks' work into `update`."""
         cost = partial(flops, self._shape, self._settings.lora_rank)
         micro_batches = split(batch.samples, self._settings.micro_batch_tokens, self._ranks, cost)
         mine = micro_batches[self._rank :: self._ranks]
@@ -97,8 +108,9 @@ class Trainer:
         update.stats[batch.name] = BatchStats(loss, *(total / responses for total in totals))
         return update.stats[batch.name]
 
-    def step(self) -> float | None:
-        """Returns the gradient's norm. If that is not finite, the update is skipped and this gives None."""
+    def step(self, learning_rate: float) -> float | None:
+        """Updates the weights, and returns the gradient's norm. None: it was not finite, so nothing moved."""
+        self._optimizer.param_groups[0]["lr"] = learning_rate
         clipped = nn.utils.clip_grad_norm_(self._masters.values(), self._settings.max_grad_norm, foreach=True)
         norm = cast(DTensor, clipped).full_tensor()
         finite = bool(norm.isfinite())
@@ -179,7 +191,6 @@ class Trainer:
     def _make_optimizer(self) -> torch.optim.AdamW:
         optimizer = torch.optim.AdamW(
             self._masters.values(),
-            lr=self._settings.learning_rate,
             betas=self._settings.betas,
             weight_decay=self._settings.weight_decay,
             fused=True,

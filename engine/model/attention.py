@@ -48,6 +48,7 @@ class Causal:
         return torch.cat([_attend_run(*run, scale) for run in runs])
 
     def _flash(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        """All runs in one kernel, which needs a GPU and bf16."""
         from torch.nn.attention.varlen import varlen_attn
 
         key, value = (kv.repeat_interleave(query.shape[1] // kv.shape[1], dim=1) for kv in (key, value))
@@ -61,6 +62,7 @@ class Causal:
 
 
 def _attend_run(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    """Attention for one run, whose queries are the last of its keys."""
     T, H, D = query.shape
     S, K, _ = key.shape
     dtype = query.dtype

@@ -20,20 +20,21 @@ POLICY_FILES = (CONFIG, ADAPTER_CONFIG, WEIGHTS, ADAPTER_WEIGHTS)
 _TOKENIZER_FILES = ("*token*", "generation_config.json", "*.jinja", "vocab.json", "merges.txt")
 
 
-class Adapter(msgspec.Struct):
+class AdapterInfo(msgspec.Struct):
     """What an adapter folder says of itself. `base` is a model's id or folder."""
 
     base: str = msgspec.field(name="base_model_name_or_path")
     rank: int = msgspec.field(name="r")
+    revision: str | None = None
 
 
-def read_adapter(folder: Path) -> Adapter | None:
+def read_adapter(folder: Path) -> AdapterInfo | None:
     """None: the folder holds no adapter."""
     file = folder / ADAPTER_CONFIG
     if not file.is_file():
         return None
     try:
-        return msgspec.json.decode(file.read_bytes(), type=Adapter)
+        return msgspec.json.decode(file.read_bytes(), type=AdapterInfo)
     except msgspec.DecodeError as error:
         raise AzrError(f"{file} does not describe a LoRA adapter: {error}") from None
 

@@ -1,55 +1,66 @@
-"""Finds the starting model on disk, downloading it if need be."""
+"""Finds a model on disk, downloading it if need be."""
 
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-import huggingface_hub
-from huggingface_hub.utils.tqdm import disable_progress_bars
+from msgspec.structs import replace
 
 from engine.errors import AzrError
-from engine.model.files import read_adapter
+from engine.messages import ModelSource
+from engine.model.files import CONFIG, read_adapter
 from engine.model.shape import Shape
+from engine.support import hub
 
-_FILES = ["*.json", "*.jinja", "model*.safetensors", "merges.txt", "tokenizer.model"]
+_ALL_BUT_WEIGHTS = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
 
 
-def fetch(model: str) -> Path:
-    """The folder of `model`, which is a path or a Hugging Face id."""
+def fetch(model: str, revision: str | None = None) -> Path:
+    """The folder of a whole model. `model` is a path or a Hugging Face id."""
     if adapter := read_adapter(Path(model).expanduser()):
         raise AzrError(
             f"{model} holds an adapter for {adapter.base}, and a whole model is needed here. "
-            "`azr export` merges a run's adapters into one."
+            "`azr export` merges a run's adapters into one, and `azr train --from` starts from a run."
         )
-    return _fetch(model, _FILES, ("config.json", "tokenizer.json", "*.safetensors"))
+    wanted = (*_ALL_BUT_WEIGHTS, "model*.safetensors")
+    return _fetch(model, wanted, required=(CONFIG, "tokenizer.json", "*.safetensors"), revision=revision)
+
+
+def fetch_tokenizer(model: str) -> Path:
+    """A folder with the model's tokenizer. No weights are downloaded."""
+    return _fetch(model, _ALL_BUT_WEIGHTS, required=["tokenizer.json"])
 
 
 def fetch_shape(model: str) -> Shape:
-    """Downloads no weights."""
-    return Shape.read(_fetch(model, ["config.json"], ["config.json"]))
+    """The model's sizes. No weights are downloaded."""
+    return Shape.read(_fetch(model, [CONFIG], required=[CONFIG]))
 
 
-def _fetch(model: str, wanted: list[str], required: Sequence[str]) -> Path:
+def locate(model: str) -> ModelSource:
+    """Fetches a whole model or, if `model` is a folder of adapters, their base."""
+    folder = Path(model).expanduser()
+    adapter = read_adapter(folder)
+    if adapter is None:
+        return locate_whole(model)
+    base = locate_whole(adapter.base, adapter.revision)
+    return replace(base, adapter=str(folder.resolve()))
+
+
+def locate_whole(model: str, revision: str | None = None) -> ModelSource:
+    """Fetches a whole model, and says how it can be found again."""
+    folder = fetch(model, revision)
+    if Path(model).expanduser().is_dir():
+        return ModelSource(str(folder), name=str(folder))
+    return ModelSource(str(folder), name=model, revision=folder.name)
+
+
+def _fetch(model: str, wanted: Sequence[str], required: Sequence[str], revision: str | None = None) -> Path:
     folder = Path(model).expanduser()
     if not folder.is_dir():
-        if not sys.stderr.isatty():
-            disable_progress_bars()
         try:
-            folder = Path(huggingface_hub.snapshot_download(model, allow_patterns=wanted))
-        except Exception as error:  # the hub's errors have no common base
-            cause = str(error).strip().partition("\n")[0]
+            folder = hub.download(model, wanted, "model", revision)
+        except hub.DownloadFailed as cause:
             raise AzrError(f"model {model} is not a folder, and could not be downloaded: {cause}") from None
-        if sys.stderr.isatty():
-            print(file=sys.stderr)  # The hub's last progress bar leaves its line open.
     for pattern in required:
         if not any(folder.glob(pattern)):
             raise AzrError(f"model {model} has no {pattern}. azr needs a Hugging Face model folder.")
     return folder.resolve()
-
-
-def check_context(shape: Shape, longest: int) -> None:
-    if longest > shape.context:
-        raise AzrError(
-            f"selfplay.max_prompt_tokens and selfplay.max_response_tokens add up to {longest}, but the "
-            f"model's context is {shape.context} tokens. Lower them."
-        )

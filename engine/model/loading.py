@@ -6,11 +6,13 @@ size, E the hidden size, V the vocabulary.
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from safetensors import safe_open
 from torch import Tensor, nn
 
 from engine.config import Precision
@@ -41,18 +43,16 @@ def torch_dtype(precision: Precision) -> torch.dtype:
 
 
 def load_model(folder: str, dtype: torch.dtype | str, longest: int) -> Model:
-    """Refuses a model that would give other logits here than in transformers, on up to `longest` tokens."""
+    """Loads a model. Refuses one whose logits here would not be transformers', on up to `longest` tokens."""
     transformers.logging.disable_progress_bar()
     model: Model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
     config = model.config
-    plain = (
-        model._supports_attention_backend
-        and set(getattr(config, "layer_types", None) or ()) <= {"full_attention", "sliding_attention"}
-        and (getattr(config, "sliding_window", None) or longest) >= longest
-        and all(getattr(config, name, None) in (None, 1) for name in _LOGIT_TRANSFORMS)
-        and getattr(model.get_output_embeddings(), "bias", None) is None
-    )
-    if not plain:
+    layer_types = set(getattr(config, "layer_types", None) or ())
+    window = getattr(config, "sliding_window", None) or longest
+    full_attention = layer_types <= {"full_attention", "sliding_attention"} and window >= longest
+    plain_logits = all(getattr(config, name, None) in (None, 1) for name in _LOGIT_TRANSFORMS)
+    head_bias = getattr(model.get_output_embeddings(), "bias", None)
+    if not (model._supports_attention_backend and full_attention and plain_logits and head_bias is None):
         raise AzrError(
             f"azr cannot train this {config.model_type} model: it needs full attention in every layer and "
             "logits with no bias, cap or scale, as in Llama, Qwen2 and Qwen3."
@@ -62,6 +62,16 @@ def load_model(folder: str, dtype: torch.dtype | str, longest: int) -> Model:
     return model
 
 
+@torch.no_grad()
+def copy_weights(file: Path, parameters: Mapping[str, nn.Parameter]) -> None:
+    """Fills each parameter from the tensor of its name. Raises unless the file holds just those names."""
+    with safe_open(file, "pt") as tensors:
+        if odd := sorted(parameters.keys() ^ set(tensors.keys())):
+            raise AzrError(f"The weights in {file} are not this model's: only one side has {odd[0]}.")
+        for name, parameter in parameters.items():
+            parameter.copy_(tensors.get_tensor(name))
+
+
 def blocks(model: Model) -> list[nn.Module]:
     """The model's transformer layers."""
     names = model._no_split_modules or ()
@@ -69,6 +79,7 @@ def blocks(model: Model) -> list[nn.Module]:
 
 
 def hidden_states(model: Model, tokens_T: Tensor, positions_T: Tensor, attend: Attend) -> Tensor:
+    """Runs the model, all but its head."""
     output = model.base_model(tokens_T[None], position_ids=positions_T[None], use_cache=False, attend=attend)
     hidden_TE: Tensor = output.last_hidden_state[0]
     return hidden_TE
@@ -77,8 +88,10 @@ def hidden_states(model: Model, tokens_T: Tensor, positions_T: Tensor, attend: A
 def _attention(
     layer: Any, query: Tensor, key: Tensor, value: Tensor, _mask: None, *, attend: Attend, **options: Any
 ) -> tuple[Tensor, None]:
-    flat = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-    return attend(layer.layer_idx, next(flat), next(flat), next(flat), options.get("scaling"))[None], None
+    """Passes transformers' call of attention on to `attend`, without the batch dimension."""
+    query_THD, key_TKD, value_TKD = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+    output_THD = attend(layer.layer_idx, query_THD, key_TKD, value_TKD, options.get("scaling"))
+    return output_THD[None], None
 
 
 transformers.AttentionInterface.register("azr", _attention)

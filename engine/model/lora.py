@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from pathlib import Path
 
 import peft
 import torch
@@ -10,9 +10,21 @@ from peft.tuners import lora
 from torch import Tensor, nn
 
 from engine.config import LearnerSettings
-from engine.model.loading import Model, blocks
+from engine.model.files import ADAPTER_WEIGHTS
+from engine.model.loading import Model, blocks, copy_weights
 
 _ADAPTER = "default"  # PEFT's name for a model's only adapter
+
+
+class _AdaptedLinear(lora.Linear):
+    """PEFT's layer, with the update added in place: that spares three passes over the output."""
+
+    def forward(self, x: Tensor, *_: object, **__: object) -> Tensor:
+        inputs_TI = x.flatten(0, -2)
+        narrow_TR = self.lora_A[_ADAPTER](inputs_TI) * self.scaling[_ADAPTER]
+        outputs_TO = self.base_layer(inputs_TI)
+        outputs_TO.addmm_(narrow_TR, self.lora_B[_ADAPTER].weight.T)
+        return torch.unflatten(outputs_TO, 0, x.shape[:-1])
 
 
 def adapter_config(model: Model, settings: LearnerSettings) -> peft.LoraConfig:
@@ -37,12 +49,18 @@ def add_adapters(model: Model, config: peft.LoraConfig) -> None:
     model.eval()
     for layer in _adapted_layers(model):
         if not layer.lora_variant and not layer.lora_bias[_ADAPTER]:
-            layer.forward = partial(_adapted_linear, layer)  # type: ignore[method-assign]
+            layer.__class__ = _AdaptedLinear  # A class, since torch.compile compiles each partial anew.
 
 
 def adapter_parameters(model: Model) -> dict[str, nn.Parameter]:
     """The adapters' weights, by the names that they have in the model."""
     return {name: parameter for name, parameter in model.named_parameters() if ".lora_" in name}
+
+
+def load_adapters(model: Model, folder: Path) -> None:
+    """Fills the model's adapters from a PEFT folder."""
+    by_name_in_file = {name_in_file(name): weight for name, weight in adapter_parameters(model).items()}
+    copy_weights(folder / ADAPTER_WEIGHTS, by_name_in_file)
 
 
 def name_in_file(name: str) -> str:
@@ -65,12 +83,3 @@ def adapters_off(model: Model) -> Iterator[None]:
 
 def _adapted_layers(model: Model) -> list[lora.Linear]:
     return [module for module in model.modules() if isinstance(module, lora.Linear)]
-
-
-def _adapted_linear(layer: lora.Linear, inputs: Tensor) -> Tensor:
-    """PEFT's forward pass, with the update added in place: that spares three passes over the output."""
-    inputs_TI = inputs.flatten(0, -2)
-    narrow_TR = layer.lora_A[_ADAPTER](inputs_TI) * layer.scaling[_ADAPTER]
-    outputs_TO = layer.base_layer(inputs_TI)
-    outputs_TO.addmm_(narrow_TR, layer.lora_B[_ADAPTER].weight.T)
-    return torch.unflatten(outputs_TO, 0, inputs.shape[:-1])

@@ -11,6 +11,8 @@ from engine.errors import AzrError
 
 
 class Shape(Struct, frozen=True):
+    """A model's sizes. `tied` says whether its head is its embedding, and `context` is in tokens."""
+
     layers: int
     hidden: int
     mlp: int
@@ -23,19 +25,19 @@ class Shape(Struct, frozen=True):
 
     @classmethod
     def of(cls, config: dict[str, Any]) -> Self:
-        """From the contents of a model's config.json."""
+        """The shape in the contents of a model's config.json."""
         hidden = config["hidden_size"]
         heads = config["num_attention_heads"]
         return cls(
-            config["num_hidden_layers"],
-            hidden,
-            config["intermediate_size"],
-            heads,
-            config.get("num_key_value_heads") or heads,
-            config.get("head_dim") or hidden // heads,
-            config["vocab_size"],
-            config.get("tie_word_embeddings", False),
-            config["max_position_embeddings"],
+            layers=config["num_hidden_layers"],
+            hidden=hidden,
+            mlp=config["intermediate_size"],
+            heads=heads,
+            key_heads=config.get("num_key_value_heads") or heads,
+            head_size=config.get("head_dim") or hidden // heads,
+            vocabulary=config["vocab_size"],
+            tied=config.get("tie_word_embeddings", False),
+            context=config["max_position_embeddings"],
         )
 
     @classmethod
@@ -49,7 +51,8 @@ class Shape(Struct, frozen=True):
 
     @property
     def layer_parameters(self) -> int:
-        return self.hidden * (2 * (self.heads + self.key_heads) * self.head_size + 3 * self.mlp)
+        attention = 2 * (self.heads + self.key_heads) * self.head_size
+        return self.hidden * (attention + 3 * self.mlp)
 
     @property
     def head_parameters(self) -> int:
@@ -60,7 +63,7 @@ class Shape(Struct, frozen=True):
         return self.layers * self.layer_parameters + self.head_parameters * (1 if self.tied else 2)
 
     def adapter_parameters(self, rank: int) -> int:
-        """Of LoRA adapters on every linear layer. Each has `rank` times its layer's inputs and outputs."""
+        """The weights of adapters on every linear layer: `rank` times each layer's inputs and outputs."""
         attention = 4 * self.hidden + 2 * (self.heads + self.key_heads) * self.head_size
         mlp = 3 * (self.hidden + self.mlp)
         return self.layers * rank * (attention + mlp)
@@ -74,12 +77,12 @@ class Shape(Struct, frozen=True):
         return 2 * self.layers * self.key_heads * self.head_size
 
     def flops(self, tokens: float, pairs: float, logits: float) -> float:
-        """Of a forward pass in which `pairs` of a query and a key meet, and `logits` rows are made."""
+        """The FLOPs of a forward pass, in which `pairs` of a query and a key meet and `logits` are made."""
         per_layer = 2 * self.layer_parameters * tokens + 4 * self.heads * self.head_size * pairs
         return self.layers * per_layer + 2 * self.head_parameters * logits
 
     def training_flops(self, prompt: int, responses: Sequence[int], lora_rank: int = 0) -> float:
-        """Of the forward and backward pass over responses that share a prompt."""
+        """The FLOPs of the forward and backward pass over responses that share a prompt."""
         shared = prompt - 1
         pairs = shared**2 / 2 + sum(length * (shared + length / 2) for length in responses)
         logits = sum(responses)

@@ -1,1 +1,1 @@
-"""What a run shows of itself: summaries, flags, metrics, logs, the terminal view and the report."""
+"""Shows a run: the terminal, the log file, metrics, trackers and the report. It only observes."""

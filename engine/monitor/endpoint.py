@@ -2,23 +2,36 @@
 
 import json
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from http.server import ThreadingHTTPServer
 from urllib.parse import urlsplit
 
 from prometheus_client import CollectorRegistry, MetricsHandler
-from prometheus_client.registry import Collector
 
 from engine.config import MetricsSettings
 from engine.errors import AzrError
+from engine.monitor.metrics import Metrics
+
+
+class _QuietServer(ThreadingHTTPServer):
+    def handle_error(self, *_: object) -> None:
+        """Ignores the error: a scraper that hangs up is no business of the run's terminal."""
+
+
+def _targets(metrics: Metrics) -> list[dict[str, object]]:
+    """The run's SGLang servers, as Prometheus's HTTP discovery takes them."""
+    targets: list[dict[str, object]] = []
+    for name, url in dict(metrics.activity.servers).items():
+        parts = urlsplit(url)
+        labels = {"run": metrics.run, "server": name, "__scheme__": parts.scheme}
+        targets.append({"targets": [parts.netloc], "labels": labels})
+    return targets
 
 
 @contextmanager
-def serve_metrics(
-    settings: MetricsSettings, collector: Collector, servers: Mapping[str, str]
-) -> Iterator[str]:
-    """Yields the URL. `servers` may change meanwhile."""
+def serve_metrics(settings: MetricsSettings, metrics: Metrics) -> Iterator[str]:
+    """Serves the metrics from a thread, and yields their URL."""
 
     class Handler(MetricsHandler):
         registry = CollectorRegistry()
@@ -27,23 +40,14 @@ def serve_metrics(
         def do_GET(self) -> None:
             if urlsplit(self.path).path != "/targets":
                 return super().do_GET()
-            urls = {name: urlsplit(url) for name, url in dict(servers).items()}
-            targets = [
-                {"targets": [url.netloc], "labels": {"server": name, "__scheme__": url.scheme}}
-                for name, url in urls.items()
-            ]
             self.send_response(200)
             self.send_header("Content-Type", "application/json")
             self.end_headers()
-            self.wfile.write(json.dumps(targets).encode())
+            self.wfile.write(json.dumps(_targets(metrics)).encode())
 
-    class Server(ThreadingHTTPServer):
-        def handle_error(self, *_: object) -> None:
-            """A scraper that hangs up is no business of the run's terminal."""
-
-    Handler.registry.register(collector)
+    Handler.registry.register(metrics)
     try:
-        server = Server((settings.host, settings.port), Handler)
+        server = _QuietServer((settings.host, settings.port), Handler)
     except OSError as error:
         raise AzrError(
             f"Cannot serve metrics on {settings.host}:{settings.port}: {error.strerror}. "

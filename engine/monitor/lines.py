@@ -1,69 +1,99 @@
-"""Steps, tasks, rollouts and flags as text for a terminal, the same in a live run and in `azr inspect`."""
+"""Records as text for a terminal, the same in a live run and in `azr inspect`."""
 
 import json
 import textwrap
 from statistics import fmean
-from typing import Any
+
+from engine.evaluation.result import Interval, SuiteScore
+from engine.store.listing import Record
+from engine.store.records import FlagRecord, RolloutRecord, StepSummary, TaskRecord
 
 
 def printable(text: str) -> str:
-    """With every control character but the newline spelled out, so that a terminal obeys none."""
+    """The text with every control character but the newline spelled out, so that a terminal obeys none."""
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
-def step_line(summary: dict[str, Any]) -> str:
-    def reward(role: str) -> str:
-        rewards = [reward for name, reward in summary["reward"].items() if name.endswith(role)]
-        return f" {role} {fmean(rewards):+.2f}" if rewards else ""
-
-    line = f"step {summary['step']:<3} {summary['seconds']:5.1f} s  lag {summary['max_lag']}"
-    if summary["valid_rate"] is not None:
-        line += f"  valid {summary['valid_rate']:4.0%}  new {summary['new_task_rate']:4.0%}"
-    line += (
-        f"  solved {fmean(summary['solve_rate'].values()):4.0%}  reward:{reward('propose')}{reward('solve')}"
-    )
-    if flags := sum(summary["flags"].values()):
-        line += f"  {flags} flagged"
-    return line + ("  (update skipped: the gradient was not finite)" if summary["grad_norm"] is None else "")
+def record_text(record: Record) -> str:
+    match record:
+        case StepSummary():
+            return step_line(record)
+        case TaskRecord():
+            return _task_text(record)
+        case RolloutRecord():
+            return _rollout_text(record)
+        case FlagRecord():
+            return _flag_text(record)
 
 
-def task_text(row: dict[str, Any]) -> str:
-    calls = [f"f({given}) -> {output}" for given, output in zip(row["inputs"], row["outputs"], strict=True)]
-    solved = "" if row["success_rate"] is None else f"  solved {row['success_rate']:.0%}"
-    message = [f"message: {json.dumps(row['message'], ensure_ascii=False)}"] * bool(row["message"])
-    heading = f"{_place(row)}  {'new' if row['new'] else 'repeated'}{solved}"
-    return _block(heading, "\n".join([row["program"], *calls, *message]))
+def step_line(summary: StepSummary) -> str:
+    parts = [f"step {summary.step:<3} {summary.seconds:5.1f} s", f"lag {summary.max_lag}"]
+    if summary.valid_rate is not None:
+        parts.append(f"valid {summary.valid_rate:4.0%}")
+        parts.append(f"new {summary.new_task_rate:4.0%}")
+    parts.append(f"solved {fmean(summary.solve_rate.values()):4.0%}")
+    parts.append(f"reward: {_role_rewards(summary)}")
+    if flags := sum(summary.flags.values()):
+        parts.append(f"{flags} flagged")
+    if summary.grad_norm is None:
+        parts.append("(update skipped: the gradient was not finite)")
+    return "  ".join(parts)
 
 
-def rollout_text(row: dict[str, Any]) -> str:
-    reward = "" if row["reward"] is None else f"  reward {row['reward']:+.2f}"
-    heading = f"{_place(row)}  {row['role']} {row['probe']}  {row['verdict']}{reward}  {row['tokens']} tokens"
-    return _block(heading, "(text not kept)" if row["text"] is None else row["text"])
+def score_line(score: SuiteScore) -> str:
+    parts = [f"{score.suite:<24} n {score.n:<4}"]
+    for k, percent in score.pass_at.items():
+        parts.append(f"pass@{k} {percent:5.1f}{_interval(score.intervals.get(k))}")
+    if score.format_loss is not None:
+        parts.append(f"no answer {score.format_loss:.1f}")
+    if score.gain is not None:
+        parts.append(f"baseline {score.baseline:5.1f}")
+        parts.append(f"gain {score.gain:+5.1f}{_interval(score.gain_interval, sign='+')}")
+    return "  ".join(parts)
 
 
-def flag_text(row: dict[str, Any]) -> str:
+def _role_rewards(summary: StepSummary) -> str:
+    means = []
+    for role in ("propose", "solve"):
+        rewards = [reward for batch, reward in summary.reward.items() if batch.endswith(role)]
+        if rewards:
+            means.append(f"{role} {fmean(rewards):+.2f}")
+    return " ".join(means)
+
+
+def _interval(ends: Interval | None, sign: str = "") -> str:
+    return f" ({ends[0]:{sign}.1f} to {ends[1]:{sign}.1f})" if ends else ""
+
+
+def _task_text(task: TaskRecord) -> str:
+    heading = [_place(task), "new" if task.new else "repeated"]
+    if task.success_rate is not None:
+        heading.append(f"solved {task.success_rate:.0%}")
+    body = [task.program]
+    for arguments, output in zip(task.inputs, task.outputs, strict=True):
+        body.append(f"f({arguments}) -> {output}")
+    if task.message:
+        body.append(f"message: {json.dumps(task.message, ensure_ascii=False)}")
+    return _block(heading, "\n".join(body))
+
+
+def _rollout_text(rollout: RolloutRecord) -> str:
+    heading = [_place(rollout), f"{rollout.role} {rollout.probe}", rollout.verdict]
+    if rollout.reward is not None:
+        heading.append(f"reward {rollout.reward:+.2f}")
+    heading.append(f"{rollout.tokens} tokens")
+    return _block(heading, "(text not kept)" if rollout.text is None else rollout.text)
+
+
+def _flag_text(flag: FlagRecord) -> str:
     return _block(
-        f"{_place(row)}  {row['role']} {row['probe']}  {row['category']}: {row['matched']!r}", row["text"]
+        [_place(flag), f"{flag.role} {flag.probe}", f"{flag.category}: {flag.matched!r}"], flag.text
     )
 
 
-def score_line(result: dict[str, Any]) -> str:
-    def figure(name: str, sign: str = "") -> str:
-        ends = result.get(f"{name}_interval")
-        return f"  {name} {result[name]:{sign}5.1f}" + (
-            f" ({ends[0]:{sign}.1f} to {ends[1]:{sign}.1f})" if ends else ""
-        )
-
-    line = f"{result['suite']:<24} n {result['n']:<4}"
-    line += "".join(figure(name) for name in result if name.startswith("pass@") and "_" not in name)
-    if "format_loss" in result:
-        line += f"  no answer {result['format_loss']:.1f}"
-    return line + (figure("baseline") + figure("gain", "+") if "gain" in result else "")
+def _place(record: TaskRecord | RolloutRecord | FlagRecord) -> str:
+    return f"step {record.step}  {record.kind} {record.episode}"
 
 
-def _place(row: dict[str, Any]) -> str:
-    return f"step {row['step']}  {row['kind']} {row['episode']}"
-
-
-def _block(heading: str, body: str) -> str:
-    return f"{printable(heading)}\n{textwrap.indent(printable(body), '    ')}\n"
+def _block(heading: list[str], body: str) -> str:
+    return f"{printable('  '.join(heading))}\n{textwrap.indent(printable(body), '    ')}\n"

@@ -1,44 +1,28 @@
-"""structlog, set up to write every event to a file as JSON and to show the main ones."""
+"""The engine's log file: a line of JSON for each event."""
 
 import json
-from collections.abc import Iterator
+import traceback
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
 from pathlib import Path
 
-import structlog
-from structlog.typing import EventDict
-
-from engine.monitor.terminal import Terminal
+from engine.support.log import Event
 
 
 @contextmanager
-def logging_to(path: Path, terminal: Terminal) -> Iterator[None]:
-    """An exception that ends the block is logged with its traceback, which the terminal is spared."""
-
-    def show(_logger: object, level: str, event: EventDict) -> EventDict:
-        if level in ("info", "warning"):
-            terminal.show(dict(event))
-        return event
-
+def open_log(path: Path) -> Iterator[Callable[[Event], None]]:
+    """Yields a writer of events. An exception that ends the block is logged with its traceback."""
     with path.open("ab", buffering=0) as file:
-        structlog.configure(
-            processors=[
-                show,
-                structlog.contextvars.merge_contextvars,
-                structlog.processors.add_log_level,
-                structlog.processors.TimeStamper("iso"),
-                structlog.processors.format_exc_info,
-                structlog.processors.JSONRenderer(
-                    lambda event, **options: json.dumps(event, **options).encode()
-                ),
-            ],
-            logger_factory=structlog.BytesLoggerFactory(file),
-        )
+
+        def write(name: str, level: str, details: Mapping[str, object]) -> None:
+            timestamp = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+            line = {**details, "event": name, "level": level, "timestamp": timestamp}
+            file.write(json.dumps(line, default=repr).encode() + b"\n")
+
         try:
-            yield
+            yield lambda event: write(event.name, event.level, {**event.context, **event.details})
         except BaseException:
             with suppress(OSError):  # The failure may be a full disk.
-                structlog.get_logger().exception("run failed")
+                write("run failed", "error", {"exception": traceback.format_exc()})
             raise
-        finally:
-            structlog.reset_defaults()

@@ -16,7 +16,7 @@ Track = Callable[[int, dict[str, Any]], None]
 
 @contextmanager
 def open_trackers(config: Config, run: Path, first_step: int) -> Iterator[Track]:
-    """A resumed run carries on in the same place."""
+    """Yields a function that sends a step's figures to each tracker. A resumed run carries on in place."""
     settings = config.metrics
     board = None
     session = None
@@ -30,7 +30,7 @@ def open_trackers(config: Config, run: Path, first_step: int) -> Iterator[Track]
                 wandb.init(
                     project=settings.wandb_project,
                     name=run.name,
-                    id=hashlib.sha256(f"{run}{(run / 'lock').stat().st_mtime_ns}".encode()).hexdigest()[:16],
+                    id=_wandb_id(run),
                     resume="allow",
                     dir=run,
                     config=values(config),
@@ -48,3 +48,9 @@ def open_trackers(config: Config, run: Path, first_step: int) -> Iterator[Track]
                 session.log(scalars | {"step": step})
 
         yield track
+
+
+def _wandb_id(run: Path) -> str:
+    """An id that stays the same when the run resumes, and is another for a new run in the same folder."""
+    created = (run / "lock").stat().st_mtime_ns
+    return hashlib.sha256(f"{run}{created}".encode()).hexdigest()[:16]

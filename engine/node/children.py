@@ -23,6 +23,7 @@ _ERROR_LINE = re.compile(r"^\S*(?:Error|Exception): .+|^.+: error: .+", re.MULTI
 
 
 def python_module(name: str) -> list[str]:
+    """The command that runs one of azr's modules."""
     return [sys.executable, "-P", "-m", name]  # -P, or a folder named `engine` here would be run instead
 
 
@@ -34,10 +35,11 @@ class Children:
         self._logs = logs
 
     async def start(self, name: str, command: Sequence[str], env: Mapping[str, str]) -> None:
+        """Starts a process. Its end, whenever it comes, is raised in the nursery as `Died`."""
         await self._nursery.start(self._supervise, name, command, env)
 
     async def link(self, setup: object, incoming: Any) -> ChildLink[Any]:
-        """For a child that opens a `EngineLink`, and is given the link's address as its argument."""
+        """Opens a link, whose address a child takes as its argument. `setup` is its first message."""
         link: ChildLink[Any] = ChildLink(incoming)
         await self._nursery.start(link.hold, setup)
         return link
@@ -70,11 +72,13 @@ class Children:
 
 
 def _cause_of_death(status: int, log: Path, start: int) -> str:
+    """The end of a sentence about a dead child, from its exit status and its log since byte `start`."""
     with log.open("rb") as file:
         file.seek(max(start, log.stat().st_size - 16384))
         tail = re.sub(r"\[rank\d+\]: ", "", file.read().decode(errors="replace"))
     errors = _ERROR_LINE.findall(tail)
-    last = errors[-1] if errors else tail.strip().rpartition("\n")[2] or f"exit status {status}"
+    last_line = tail.strip().rpartition("\n")[2] or f"exit status {status}"
+    last = errors[-1] if errors else last_line
     last = last.removeprefix("engine.errors.AzrError: ")[:500].rstrip(".")
     if status >= 0:
         return f"stopped: {last}."

@@ -6,11 +6,13 @@ from typing import Any
 import pynvml
 from msgspec import Struct
 
+from engine.config import Config
+
 _AMPERE = 8  # the first compute capability with bfloat16
 
 
 class Card(Struct, frozen=True):
-    """From the datasheet: memory in bytes, dense bf16 FLOP/s, and memory bandwidth in bytes a second."""
+    """A GPU's datasheet: memory in bytes, dense bf16 FLOP/s, and memory bandwidth in bytes a second."""
 
     memory: float
     flops: float
@@ -28,7 +30,7 @@ CARDS = {
 
 
 class Gpu(Struct):
-    """`id` is what CUDA_VISIBLE_DEVICES calls it."""
+    """One of the node's GPUs. `id` is what CUDA_VISIBLE_DEVICES calls it, and `handle` is NVML's."""
 
     id: str
     name: str
@@ -41,7 +43,13 @@ class Gpu(Struct):
         return next((card for name, card in CARDS.items() if name in self.name), None)
 
 
+def usable_gpus(config: Config) -> list[Gpu]:
+    """The GPUs that work under this config may take."""
+    return [] if config.device == "cpu" else visible_gpus()
+
+
 def visible_gpus() -> list[Gpu]:
+    """The GPUs that CUDA would show to this process."""
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError:
@@ -52,10 +60,10 @@ def visible_gpus() -> list[Gpu]:
 
 
 def _look_up(name: str) -> Gpu:
-    by_index = name.isdecimal()
-    handle = (
-        pynvml.nvmlDeviceGetHandleByIndex(int(name)) if by_index else pynvml.nvmlDeviceGetHandleByUUID(name)
-    )
+    if name.isdecimal():
+        handle = pynvml.nvmlDeviceGetHandleByIndex(int(name))
+    else:
+        handle = pynvml.nvmlDeviceGetHandleByUUID(name)
     generation, _ = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
     return Gpu(
         id=name,

@@ -28,7 +28,7 @@ class Devices:
     shared: bool = False  # whether a sampler's GPU also holds a learner rank
 
     def env(self, loopback: bool = True) -> dict[str, str]:
-        """With `loopback`, collectives stay off the node's other interfaces."""
+        """The process's environment. With `loopback`, collectives stay off the node's other interfaces."""
         return (_LOOPBACK if loopback else {}) | {
             "CUDA_VISIBLE_DEVICES": ",".join(self.gpus),
             "OMP_NUM_THREADS": str(self.threads),
@@ -45,7 +45,7 @@ class Devices:
 
 @dataclass
 class Placement:
-    """A devices for each sampler that azr starts, and one that this node's learner ranks have in common."""
+    """The devices of each sampler that azr starts, and those that this node's learner ranks share."""
 
     samplers: list[Devices]
     learner: Devices
@@ -53,35 +53,38 @@ class Placement:
 
 def place(config: Config, ranks: int, gpus: Sequence[str], cores: int) -> Placement:
     """The learner's ranks take the last GPUs, and the samplers the rest. With none left, they share."""
-    sampler = config.sampler
-    width = config.sampler.tensor_parallel or 1
-    if ranks > len(gpus) > 0 and not config.learner.launcher:
+    if gpus and ranks > len(gpus) and not config.learner.launcher:
         raise AzrError(f"learner.ranks is {ranks}, but only {len(gpus)} GPUs are visible. Lower it.")
     spare = gpus[: max(0, len(gpus) - ranks)]
+    learner_threads = config.learner.threads or max(1, cores // 2 // max(1, ranks))
+    learner = Devices(gpus[len(spare) :], learner_threads)
+
+    width = config.sampler.tensor_parallel or 1
+    count = _sampler_count(config, ranks, gpus=len(gpus), spare=len(spare))
+    sampler_cores = cores // 2 if ranks else cores
+    threads = config.sampler.threads or max(1, sampler_cores // max(1, count))
+    shared = bool(gpus) and not spare
+    pool = gpus if shared else spare
+    samplers = [Devices(pool[index * width : (index + 1) * width], threads, shared) for index in range(count)]
+    return Placement(samplers, learner)
+
+
+def _sampler_count(config: Config, ranks: int, gpus: int, spare: int) -> int:
+    """How many samplers azr starts. Raises if they do not fit."""
+    settings = config.sampler
+    if settings.urls:
+        return 0
+    if settings.backend == "builtin":
+        return 1
     if not gpus:
-        most = sampler.servers or 1
-    elif spare:
-        most = len(spare) // width
-    else:
-        most = min(1, len(gpus) // width)  # One server may share the learner's GPUs.
-    if sampler.urls:
-        count = 0
-    elif sampler.backend == "builtin":
-        count = 1
-    else:
-        count = sampler.servers or max(1, most)
+        return settings.servers or 1
+    width = settings.tensor_parallel or 1
+    # With no GPU to spare, one server may share the learner's.
+    most = spare // width if spare else min(1, gpus // width)
+    count = settings.servers or max(1, most)
     if count > most:
         raise AzrError(
             f"{count} SGLang servers of {width} GPUs each do not fit beside {ranks} learner ranks on "
-            f"{len(gpus)} GPUs. Lower sampler.servers, sampler.tensor_parallel or learner.ranks."
+            f"{gpus} GPUs. Lower sampler.servers, sampler.tensor_parallel or learner.ranks."
         )
-    threads = sampler.threads or max(1, (cores // 2 if ranks else cores) // max(1, count))
-    samplers = [
-        Devices(
-            (spare or gpus)[index * width : (index + 1) * width], threads, shared=bool(gpus) and not spare
-        )
-        for index in range(count)
-    ]
-    return Placement(
-        samplers, Devices(gpus[len(spare) :], config.learner.threads or max(1, cores // 2 // max(1, ranks)))
-    )
+    return count

@@ -8,7 +8,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import trio
+
 from engine.config import Config
+from engine.messages import Weights
 from engine.model.memory import snapshot_bytes
 from engine.model.shape import Shape
 
@@ -18,21 +21,46 @@ _JANITOR = 'trap "" INT TERM HUP; read _; rm -rf -- "$1" || { sleep 1; rm -rf --
 
 
 def snapshots_bytes(config: Config, shape: Shape) -> int:
-    """The learner may be max_lag + 1 versions ahead of the one being served."""
+    """The most that snapshots take. The learner may be max_lag + 1 versions ahead of the one served."""
     return (config.max_lag + 2) * snapshot_bytes(shape, config)
 
 
 def fit_in_memory(config: Config, shape: Shape) -> bool:
-    """A server that reads files, and that azr did not start, may be on another node."""
-    if (config.sampler.urls and config.sampler.sync == "file") or not _SHARED_MEMORY.is_dir():
+    """Whether snapshots can go to shared memory."""
+    # A server that reads files, and that azr did not start, may be on another node.
+    read_from_afar = config.sampler.urls and config.sampler.sync == "file"
+    if read_from_afar or not _SHARED_MEMORY.is_dir():
         return False
     return shutil.disk_usage(_SHARED_MEMORY).free > snapshots_bytes(config, shape)
 
 
+class Snapshots:
+    """The folder of published versions. Each is deleted once the samplers have moved on from it."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.in_service: Weights | None = None
+
+    async def now_serving(self, weights: Weights) -> None:
+        """Deletes the version that was in service."""
+        previous = self.in_service
+        self.in_service = weights
+        if previous:
+            await trio.to_thread.run_sync(shutil.rmtree, previous.folder)
+
+    async def keep_only(self, weights: Weights) -> None:
+        """Deletes every other version, such as those that a dead learner had published ahead."""
+        self.in_service = weights
+        for path in list(self.folder.glob("version-*")):
+            if path != Path(weights.folder):
+                await trio.to_thread.run_sync(shutil.rmtree, path)
+
+
 @contextmanager
-def open_snapshots(scratch: Path, in_memory: bool) -> Iterator[Path]:
+def open_snapshots(scratch: Path, in_memory: bool) -> Iterator[Snapshots]:
+    """Yields the folder for snapshots: a new one in shared memory, or else `scratch`."""
     if not in_memory:
-        yield scratch
+        yield Snapshots(scratch)
         return
     prefix = f"azr-{hashlib.sha256(bytes(scratch)).hexdigest()[:12]}-"
     for stale in _SHARED_MEMORY.glob(f"{prefix}*"):  # of this run, if its janitor was killed too
@@ -41,4 +69,4 @@ def open_snapshots(scratch: Path, in_memory: bool) -> Iterator[Path]:
     command = ["/bin/sh", "-c", _JANITOR, "sh", folder]
     quiet = subprocess.DEVNULL
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True):
-        yield Path(folder)
+        yield Snapshots(Path(folder))

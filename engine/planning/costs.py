@@ -11,16 +11,15 @@ from engine.model.memory import USABLE, model_bytes, snapshot_bytes
 from engine.model.shape import Shape
 from engine.node.gpus import Card
 
-# Assumptions, none of them measured here: the shares of a datasheet's figures that real kernels reach,
+# Assumptions, none of them measured here. First, the shares of a datasheet's figures that real kernels reach.
 _BANDWIDTH_SHARE = 0.8
 _FLOPS_SHARE = 0.6
 LEARNER_MFU = 0.4
-# the seconds that an all-reduce takes to start, and that a server's own code spends on a token,
-_ALL_REDUCE = 10e-6
-_HOST = 5e-6
-# and the bytes a second of an all-reduce, and of a copy of the weights.
-_LINK = 200e9
-_COPY = 10e9
+_ALL_REDUCE_SECONDS = 10e-6  # to start one
+_HOST_SECONDS = 5e-6  # that a server's own code spends on a token
+_ALL_REDUCE_RATE = 200e9  # bytes a second
+_COPY_RATE = 10e9  # bytes a second, of a copy of the weights
+_PREFILL_KEYS = 1000  # that a prompt's token attends to, on average
 # The balance of one core. Only its proportions matter, since a plan for a CPU is scaled to a past run.
 CORE = Card(math.inf, 400e9, 15e9)
 
@@ -36,7 +35,7 @@ _LENGTHS = {
 
 
 class Workload(Struct):
-    """By batch name, but for `valid`, which is by kind. What is missing takes its default."""
+    """Lengths by batch, and the share of proposals that are valid by kind. What is missing has a default."""
 
     prompts: dict[str, float] = {}
     responses: dict[str, Sequence[int]] = {}
@@ -57,7 +56,7 @@ def _default(batch: str) -> tuple[int, int]:
 
 
 class Hardware(Struct):
-    """`learner_flops` is one rank's rate. `slowdown` scales a sampler's times to those of a past run."""
+    """A model on a node. `learner_flops` is a rank's rate, and `slowdown` scales a sampler's times."""
 
     shape: Shape
     card: Card
@@ -68,7 +67,7 @@ class Hardware(Struct):
 
 
 class ServerCosts(Struct):
-    """In seconds. A decode pass takes `fixed`, plus `row` a sample, plus `cached` a token read."""
+    """A server's times in seconds. A decode pass takes `fixed`, `row` a sample and `cached` a token read."""
 
     fixed: float
     row: float
@@ -80,35 +79,37 @@ class ServerCosts(Struct):
     max_running: int
 
 
-def server_costs(config: Config, hardware: Hardware, memory_share: float = USABLE) -> ServerCosts:
+def server_costs(config: Config, hardware: Hardware) -> ServerCosts:
+    """The costs of one server, as wide as the config says."""
     shape = hardware.shape
     card = hardware.card
     width = config.sampler.tensor_parallel or 1
-    byte = hardware.slowdown / (width * _BANDWIDTH_SHARE * card.bandwidth)
-    flop = hardware.slowdown / (width * _FLOPS_SHARE * card.flops)
-    weights = model_bytes(shape, config)
-    reductions = (width > 1) * 2 * shape.layers
-    # Spare GPUs hold copies of a key head.
-    token = config.value_bytes * shape.cached_values * max(1, width / shape.key_heads)
-    exchange = reductions * 2 * shape.hidden / _LINK
+    byte_seconds = hardware.slowdown / (width * _BANDWIDTH_SHARE * card.bandwidth)
+    flop_seconds = hardware.slowdown / (width * _FLOPS_SHARE * card.flops)
+    reductions = 2 * shape.layers if width > 1 else 0
+    exchange_seconds = reductions * 2 * shape.hidden / _ALL_REDUCE_RATE  # for a token
+
+    token_flops = shape.flops(tokens=1, pairs=0, logits=1)
+    weights_read = config.value_bytes * token_flops / 2  # A weight takes part in two operations.
+    key_head_copies = max(1, width / shape.key_heads)  # Spare GPUs hold copies of a key head.
+    token_bytes = config.value_bytes * shape.cached_values * key_head_copies
     sglang = config.sampler.backend == "sglang"
-    cache = (
-        width * memory_share * card.memory - weights
-        if sglang
-        else config.sampler.cache_gb * 1e9 * config.value_bytes / 4
-    )
-    weights_read = config.value_bytes * shape.flops(1, 0, 1) / 2  # A weight takes part in two operations.
+    if sglang:
+        cache_tokens = (width * USABLE * card.memory - model_bytes(shape, config)) / token_bytes
+    else:
+        cache_tokens = config.sampler.cache_gb * 1e9 / (4 * shape.cached_values)  # always in fp32
     return ServerCosts(
-        fixed=weights_read * byte + reductions * _ALL_REDUCE,
-        row=shape.flops(1, 0, 1) * flop + exchange + _HOST,
-        cached=token * byte,
-        prefill=shape.flops(1, 1000, 0) * flop + exchange,
+        fixed=weights_read * byte_seconds + reductions * _ALL_REDUCE_SECONDS,
+        row=token_flops * flop_seconds + exchange_seconds + _HOST_SECONDS,
+        cached=token_bytes * byte_seconds,
+        prefill=shape.flops(tokens=1, pairs=_PREFILL_KEYS, logits=0) * flop_seconds + exchange_seconds,
         sync=hardware.sync_seconds or copy_seconds(shape, config),
         retracts=sglang and not config.learner.lora_rank,
-        cache_tokens=cache / token,
+        cache_tokens=cache_tokens,
         max_running=4096 if sglang else config.sampler.max_running,
     )
 
 
 def copy_seconds(shape: Shape, config: Config) -> float:
-    return snapshot_bytes(shape, config) / _COPY
+    """The time to copy one published version."""
+    return snapshot_bytes(shape, config) / _COPY_RATE

@@ -7,24 +7,25 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from engine.config import Config
-from engine.config_file import suggest
-from engine.errors import AzrError
+from engine.errors import AzrError, suggest
 from engine.model import memory
 from engine.model.folder import fetch_shape
-from engine.model.shape import QWEN
-from engine.node.gpus import CARDS, visible_gpus
+from engine.model.shape import QWEN, Shape
+from engine.node.gpus import CARDS, usable_gpus
 from engine.planning.costs import CORE, LEARNER_MFU, Hardware, Workload, server_costs
 from engine.planning.past import learn_from
 from engine.planning.simulation import Prediction, Simulation
 from engine.planning.split import rank_splits, with_split
-from engine.store import database
+from engine.store.run import Run
 from engine.support.files import read_json_lines
 
 _WORTHWHILE = 1.1  # Advice must buy this much.
+_USUAL_GPUS = 8
+_USUAL_CARD = "H100"
 
 
-class Plan(Struct):
-    """Every time in it is simulated. `splits` has the best first, and the lists after it vary that one."""
+class Plan(Struct, kw_only=True):
+    """A simulated run. `splits` has the best first, and `lags` and `more_samples` vary that one."""
 
     basis: str
     steps: int
@@ -37,72 +38,89 @@ class Plan(Struct):
     cache_tokens: float | None
 
 
-class _Rate(Struct):
+class _BenchLine(Struct):
     name: str
     ours: float
 
 
 def make_plan(
-    config: Config, gpus: int | None, card: str | None, like: Path | None, rates: Path | None
+    config: Config, gpus: int | None, card: str | None, like: Run | None, rates: Path | None
 ) -> Plan:
-    hardware, workload, basis = _gather(config, gpus, card, like, rates)
-    if hardware.gpus > 1:
+    """Simulates the run, with lengths and rates from a past run, from a benchmark, or else assumed."""
+    hardware, basis = _hardware(config, gpus, card, like)
+    workload = Workload()
+    if like:
+        hardware, workload = learn_from(like, hardware)
+        basis += f", with lengths and rates from {like.name}"
+    else:
+        mfu = _measured_mfu(rates) if rates else LEARNER_MFU
+        hardware.learner_flops = mfu * hardware.card.flops
+        source = "a measured" if rates else "an assumed"
+        basis += f" by its datasheet, with {source} {mfu:.0%} MFU and default lengths"
+
+    def simulate(variant: Config) -> Prediction:
+        return Simulation(variant, hardware, workload).run()
+
+    if hardware.gpus:
         splits = rank_splits(config, hardware, workload)
     else:
-        only = with_split(config, config.learner.ranks or 1, config.sampler.servers, None)
-        splits = [Simulation(only, hardware, workload).run()]
+        splits = [simulate(with_split(config, config.learner.ranks or 1, config.sampler.servers, width=None))]
     best = splits[0]
     config = with_split(config, best.ranks, best.servers, best.tensor_parallel)
-    lags = [
-        Simulation(replace(config, max_lag=config.max_lag + more), hardware, workload).run()
-        for more in (1, 2)
-    ]
+
     play = config.selfplay
     more_samples = None
     if best.learner_busy < 1 / _WORTHWHILE and 2 * play.solver_samples <= play.probes:
-        doubled = replace(config, selfplay=replace(play, solver_samples=2 * play.solver_samples))
-        more_samples = Simulation(doubled, hardware, workload).run()
-    parts = memory.rank_bytes(hardware.shape, config, best.ranks, play.longest) if hardware.gpus else {}
-    cache = server_costs(config, hardware).cache_tokens if hardware.gpus else None
-    rank_gb = {part: size / 1e9 for part, size in parts.items()}
+        more_samples = simulate(
+            replace(config, selfplay=replace(play, solver_samples=2 * play.solver_samples))
+        )
+    rank_bytes = memory.rank_bytes(hardware.shape, config, best.ranks, play.longest) if hardware.gpus else {}
     return Plan(
-        basis, config.steps, best.step_seconds, best.limit, splits, lags, more_samples, rank_gb, cache
+        basis=basis,
+        steps=config.steps,
+        step_seconds=best.step_seconds,
+        limit=best.limit,
+        splits=splits,
+        lags=[simulate(replace(config, max_lag=config.max_lag + more)) for more in (1, 2)],
+        more_samples=more_samples,
+        rank_gb={part: size / 1e9 for part, size in rank_bytes.items()},
+        cache_tokens=server_costs(config, hardware).cache_tokens if hardware.gpus else None,
     )
 
 
-def _gather(
-    config: Config, count: int | None, name: str | None, like: Path | None, rates: Path | None
-) -> tuple[Hardware, Workload, str]:
-    known = re.fullmatch(r"Qwen/Qwen2\.5(?:-Coder)?-([\d.]+B)(?:-Instruct)?", config.model)
-    shape = QWEN[known[1]] if known and known[1] in QWEN else fetch_shape(config.model)
+def _hardware(config: Config, count: int | None, name: str | None, like: Run | None) -> tuple[Hardware, str]:
+    """The hardware to plan for, and its description."""
+    shape = _shape(config.model)
     if name and name not in CARDS:
-        raise AzrError(f"azr has no figures for the card {name}.{suggest(name, list(CARDS))}")
-    visible = [] if config.device == "cpu" else visible_gpus()
-    if like and not (visible or count or name or any(step["mfu"] for step in database.read_steps(like))):
-        hardware = Hardware(shape, CORE, 0, CORE.flops)
-        basis = "CPU"
-    else:
-        card = CARDS[name] if name else (visible[0].card if visible else None) or CARDS["H100"]
-        hardware = Hardware(shape, card, count or len(visible) or 8, LEARNER_MFU * card.flops)
-        basis = f"{hardware.gpus} x {next(name for name in CARDS if CARDS[name] == card)}"
-        if hardware.gpus == 1:
-            raise AzrError(
-                "On one GPU the sampler and the learner take turns, and there is no split to plan."
-            )
-    if like:
-        return *learn_from(like, hardware), f"{basis}, with lengths and rates from {like}"
-    if rates:
-        measured = [
-            line.ours for _, line in read_json_lines(rates, _Rate) if line.name.startswith("learner-gpu")
-        ]
-        if not measured:
-            raise AzrError(f"{rates} has no line from `python -m bench learner-gpu --json`.")
-        hardware.learner_flops = min(measured) / 100 * hardware.card.flops
-    mfu = f"{'a measured' if rates else 'an assumed'} {hardware.learner_flops / hardware.card.flops:.0%} MFU"
-    return hardware, Workload(), f"{basis} by its datasheet, with {mfu} and default lengths"
+        raise AzrError(f"azr has no figures for the card {name}.{suggest(name, CARDS)}")
+    visible = usable_gpus(config)
+    if like and not (visible or count or name or any(step.mfu for step in like.steps())):
+        return Hardware(shape, CORE, gpus=0, learner_flops=CORE.flops), "CPU"
+    count = count or len(visible) or _USUAL_GPUS
+    if count == 1:
+        raise AzrError("On one GPU the sampler and the learner take turns, and there is no split to plan.")
+    if not name:
+        seen = visible[0].card if visible else None
+        name = next((known for known, card in CARDS.items() if card == seen), _USUAL_CARD)
+    card = CARDS[name]
+    return Hardware(shape, card, count, learner_flops=LEARNER_MFU * card.flops), f"{count} x {name}"
+
+
+def _shape(model: str) -> Shape:
+    """The model's sizes. Those of the paper's models need no download."""
+    qwen = re.fullmatch(r"Qwen/Qwen2\.5(?:-Coder)?-([\d.]+B)(?:-Instruct)?", model)
+    return QWEN[qwen[1]] if qwen and qwen[1] in QWEN else fetch_shape(model)
+
+
+def _measured_mfu(rates: Path) -> float:
+    lines = [line for _, line in read_json_lines(rates, _BenchLine) if line.name.startswith("learner-gpu")]
+    if not lines:
+        raise AzrError(f"{rates} has no line from `python -m bench learner-gpu --json`.")
+    return min(line.ours for line in lines) / 100
 
 
 def describe(plan: Plan) -> str:
+    """The plan as `azr plan` prints it."""
     best = plan.splits[0]
     lines = [f"Simulated: {plan.basis}.", "", "ranks  servers  width  step (s)  bound (s)  limited by"]
     lines += [

@@ -12,7 +12,9 @@ from engine.planning.costs import ServerCosts
 
 
 @dataclass(order=True)
-class _Job:
+class _QueuedRequest:
+    """A request, by its sizes alone. Older steps sort first."""
+
     step: int
     number: int
     prompt: int
@@ -24,14 +26,14 @@ class _Job:
 
 @dataclass
 class Tally:
-    """Seconds, summed over servers. `work` is what the same requests would take on servers always full."""
+    """Seconds spent, summed over servers. `work` is what the requests would take on servers always full."""
 
     work: float = 0.0
     syncing: float = 0.0
 
 
 class ModelServer:
-    """Stands in for `Server` while a task runs `run`. A request holds all the cache that it will need."""
+    """A fleet's `Server`, while a task runs `run`. A request holds all the cache that it will need."""
 
     url = "simulated"
 
@@ -41,9 +43,14 @@ class ModelServer:
         self._tally = tally
         self._numbers = count()
         self._wake = trio.Event()
-        self._waiting: list[_Job] = []
-        self._rows: list[tuple[float, int, _Job]] = []  # the pass after which each ends, and its length
-        self._passes = self._held = self._read = self._shared = 0.0
+        self._waiting: list[_QueuedRequest] = []
+        self._rows: list[
+            tuple[float, int, _QueuedRequest]
+        ] = []  # the pass after which each ends, and its length
+        self._passes = 0.0  # decode passes so far
+        self._held = 0.0  # tokens of cache that running requests have reserved
+        self._read = 0.0  # cached tokens that one pass reads
+        self._shared = 0.0  # those of them that are a prompt's second copy or later
         self._version = 0
         self._loading = list[tuple[int, trio.Event]]()
 
@@ -51,11 +58,13 @@ class ModelServer:
         return True
 
     async def sample(self, request: Request) -> list[Completion]:
-        job = _Job(request.step, next(self._numbers), len(request.prompt), self._lengths(request))
+        job = _QueuedRequest(request.step, next(self._numbers), len(request.prompt), self._lengths(request))
         heapq.heappush(self._waiting, job)
         self._wake.set()
         await job.done.wait()
-        return [Completion(range(n), [], [job.version], False) for n in job.lengths]  # type: ignore[arg-type]
+        return [
+            Completion(range(n), logprobs=[], versions=[job.version], truncated=False) for n in job.lengths
+        ]
 
     async def load(self, weights: Weights) -> float:
         self._loading.append((weights.version, loaded := trio.Event()))
@@ -82,12 +91,12 @@ class ModelServer:
         await trio.sleep(costs.sync)
         self._version = version
         loaded.set()
-        again = costs.retracts * max(0, self._read - self._shared) * costs.prefill
+        again = max(0, self._read - self._shared) * costs.prefill if costs.retracts else 0
         self._tally.syncing += costs.sync + again
         await trio.sleep(again)
 
     def _admit(self) -> int:
-        """Returns the prompt tokens taken in."""
+        """Starts the waiting requests that fit, and returns their prompts' tokens."""
         tokens = 0
         while self._waiting:
             job = self._waiting[0]
@@ -118,17 +127,24 @@ class ModelServer:
         marginal = rows * costs.row + (self._read + rows * passes / 2) * costs.cached
         with trio.move_on_after(passes * (costs.fixed + marginal)) as finished:
             await self._wake.wait()
-        if not finished.cancelled_caught:
+        if finished.cancelled_caught:
+            self._passes = end
+        else:
             passes = min(passes, (trio.current_time() - start) / (costs.fixed + marginal))
-        self._passes = end if finished.cancelled_caught else min(end, self._passes + passes)
+            self._passes = min(end, self._passes + passes)
         self._read += rows * passes
         full = min(1, max(self._held / costs.cache_tokens, rows / costs.max_running))
         self._tally.work += passes * (costs.fixed * full + marginal)
+        self._drop_ended()
+
+    def _drop_ended(self) -> None:
         while self._rows and self._rows[0][0] <= self._passes:
             _, length, job = heapq.heappop(self._rows)
             job.running -= 1
             self._read -= job.prompt + length
-            self._held -= length + job.prompt * (not job.running)
-            self._shared -= job.prompt * bool(job.running)
-            if not job.running:
+            self._held -= length
+            if job.running:
+                self._shared -= job.prompt
+            else:
+                self._held -= job.prompt
                 job.done.set()

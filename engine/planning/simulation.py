@@ -1,12 +1,10 @@
 """The real schedule, episodes and fleet on trio's virtual clock, over modelled servers and ranks."""
 
 import math
-from collections import defaultdict
 from contextlib import nullcontext
 from functools import partial
-from random import Random
 from statistics import fmean
-from typing import Any, cast
+from typing import NamedTuple
 
 import trio
 from msgspec import Struct
@@ -14,26 +12,29 @@ from msgspec.structs import replace
 from trio.testing import MockClock
 
 from engine.config import Config, Rewards
-from engine.messages import Batch, Published, Request, Update, Weights
-from engine.planning.costs import Hardware, ServerCosts, Workload, copy_seconds, server_costs
+from engine.messages import Weights
+from engine.node.restarts import Restarts
+from engine.planning.costs import Hardware, Workload, copy_seconds, server_costs
 from engine.planning.server import ModelServer, Tally
+from engine.planning.stand_ins import ModelLearner, ModelSandbox, ModelTokenizer, simulated_kind
+from engine.sampling.launch import CountedSampler
 from engine.sampling.sglang.fleet import Fleet, Member
 from engine.schedule import Schedule
-from engine.selfplay.batches import Outcome
+from engine.selfplay.batches import Outcome, Scorer
 from engine.selfplay.buffer import Buffers
 from engine.selfplay.episode import Episode, Game
-from engine.selfplay.judge import Reason, Rejected
-from engine.selfplay.prompts import Form
-from engine.selfplay.task import IDENTITY, Kind, Task
+from engine.selfplay.judge import Judge
+from engine.selfplay.prompter import Prompter
+from engine.selfplay.task import IDENTITY
 from engine.support.activity import Activity
 from engine.support.concurrency import background
 
-_SANDBOX_SECONDS = 0.02
-_BATCH_STRIDE = 1 << 24  # A prompt is a range of ids, which tell the batch that it belongs to.
+_LEAST_WAVES = 3
+_LEAST_STEPS = 6
 
 
 class Prediction(Struct):
-    """Of the steady state, for one step. A step takes at least each of `bounds`, in seconds."""
+    """One step of a simulated run in its steady state. It takes at least each of `bounds`, in seconds."""
 
     ranks: int
     servers: int
@@ -53,161 +54,121 @@ class Prediction(Struct):
         return max(self.bounds, key=self.bounds.__getitem__)
 
 
-class Simulation:
-    """It also plays the tokenizer and the learner. `config` must have its ranks and servers set."""
+class _StepEnd(NamedTuple):
+    """A finished step, with the running totals of seconds at its end."""
 
-    def __init__(
-        self,
-        config: Config,
-        hardware: Hardware,
-        workload: Workload,
-        costs: ServerCosts | None = None,
-        schedule: type[Schedule] = Schedule,
-        cycles: int = 3,
-    ) -> None:
+    outcome: Outcome
+    time: float
+    sampler_busy: float
+    syncing: float
+
+
+class Simulation:
+    """One simulated run. `config` must have its ranks and servers set."""
+
+    def __init__(self, config: Config, hardware: Hardware, workload: Workload) -> None:
         # Steps move in waves of max_lag + 1. One wave warms up, and one keeps the servers loaded to the end.
         self._wave = config.max_lag + 1
-        self._measured = self._wave * max(cycles, math.ceil(2 * cycles / self._wave))
-        play = replace(config.selfplay, style="compact", references=0, composite_rate=0, strip=())
+        self._measured = self._wave * max(_LEAST_WAVES, math.ceil(_LEAST_STEPS / self._wave))
         self._config = replace(
-            config, steps=self._measured + 2 * self._wave, selfplay=play, rewards=Rewards()
+            config,
+            steps=self._measured + 2 * self._wave,
+            selfplay=replace(config.selfplay, style="compact", references=0, composite_rate=0, strip=()),
+            rewards=Rewards(),
+            sampler=replace(config.sampler, patience_seconds=math.inf),
         )
         self._hardware = hardware
         self._workload = workload
-        self._schedule = schedule
-        self._costs = costs or server_costs(config, hardware)
-        self._batches = [f"{kind}/{role}" for kind in play.kinds for role in ("propose", "solve")]
-        self._rng = Random(config.seed)
+        self._costs = server_costs(config, hardware)
+        self._servers = config.sampler.servers or 1
         self._tally = Tally()
-        self._marks: list[tuple[float, ...]] = []
-        self._outcomes: list[Outcome] = []
+        self._ends: list[_StepEnd] = []
 
     def run(self) -> Prediction:
-        trio.run(self._main, clock=MockClock(autojump_threshold=0))
+        tokens = trio.run(self._play, clock=MockClock(autojump_threshold=0))
         config = self._config
-        costs = self._costs
-        span = slice(self._wave, self._wave + self._measured)
-        first = self._marks[span.start - 1]
-        last = self._marks[span.stop - 1]
-        seconds, sampler, syncing = ((b - a) / self._measured for a, b in zip(first, last, strict=True))
-        servers = config.sampler.servers or 1
-        batches = len(config.selfplay.kinds) * 2
-        work = self._tally.work / config.steps / servers
-        learner = fmean(outcome.update.busy_seconds for outcome in self._outcomes[span])
-        chain = fmean(
-            max(self._alone(episode) for played in outcome.rounds.values() for episode in played.episodes)
-            for outcome in self._outcomes[span]
-        )
-        tail = 2 * learner / batches + copy_seconds(self._hardware.shape, config) + costs.sync
-        trained = [b for b in self._outcomes[0].batches() if b.role in config.selfplay.trained_roles]
+        before = self._ends[self._wave - 1]
+        measured = self._ends[self._wave : self._wave + self._measured]
+        after = measured[-1]
+        seconds = (after.time - before.time) / self._measured
+        sampler_busy = (after.sampler_busy - before.sampler_busy) / self._measured
+        syncing = (after.syncing - before.syncing) / self._measured / self._servers
+        sampling = self._tally.work / config.steps / self._servers
+        learning = fmean(end.outcome.update.busy_seconds for end in measured)
+
+        longest_episode = fmean(self._longest_episode(end.outcome) for end in measured)
+        last_batches = learning / len(config.selfplay.kinds)  # those of that episode's kind
+        publishing = copy_seconds(self._hardware.shape, config) + self._costs.sync
+        chain = (longest_episode + last_batches + publishing) / self._wave
+        trained = [batch for batch in after.outcome.batches() if batch.role in config.selfplay.trained_roles]
         return Prediction(
             ranks=config.learner.ranks or 1,
-            servers=servers,
+            servers=self._servers,
             tensor_parallel=config.sampler.tensor_parallel or 1,
             max_lag=config.max_lag,
             step_seconds=seconds,
-            bounds={"samplers": work, "learner": learner, "longest episode": (chain + tail) / self._wave},
-            learner_busy=learner / seconds,
-            sampler_busy=sampler / seconds,
-            saturation=work / seconds,
-            sync_loss=syncing / servers / seconds,
-            sampled_tokens=self._activity.tokens / config.steps,
+            bounds={"samplers": sampling, "learner": learning, "longest episode": chain},
+            learner_busy=learning / seconds,
+            sampler_busy=sampler_busy / seconds,
+            saturation=sampling / seconds,
+            sync_loss=syncing / seconds,
+            sampled_tokens=tokens / config.steps,
             trained_samples=sum(len(batch.rollouts) for batch in trained),
         )
 
-    async def encode(self, batch: str, _: None) -> range:
-        start = self._batches.index(batch) * _BATCH_STRIDE
-        return range(
-            start, start + min(self._workload.prompt(batch), self._config.selfplay.max_prompt_tokens)
-        )
-
-    def decode(self, _: object) -> str:
-        return ""
-
-    async def send(self, batch: Batch) -> None:
-        await self._inbox.send(batch)
-
-    async def _main(self) -> None:
+    async def _play(self) -> int:
+        """Plays every step, and returns the tokens sampled."""
         config = self._config
-        stand_in = cast(Any, self)
-        self._activity = activity = Activity(config.steps, trio.current_time)
-        self._inbox, inbox = trio.open_memory_channel[Batch](math.inf)
-        published, self.versions = trio.open_memory_channel[Published](math.inf)
+        activity = Activity(trio.current_time)
+        tokenizer = ModelTokenizer(config, self._workload)
         servers = [
-            ModelServer(self._costs, self._lengths, self._tally) for _ in range(config.sampler.servers or 1)
+            ModelServer(self._costs, tokenizer.response_lengths, self._tally) for _ in range(self._servers)
         ]
-        members = [
-            Member("simulated", cast(Any, lambda _, server=server: nullcontext(server))) for server in servers
-        ]
-        fleet = Fleet(members, math.inf, lambda *_: None, lambda: None)
+        members = [_member(server) for server in servers]
+        fleet = Fleet(members, config, activity, Restarts(0, activity))
+        sampler = CountedSampler(fleet, activity)
+        learner = ModelLearner(config, self._hardware)
+        judge = Judge(ModelSandbox(self._workload, config.seed))
+        kinds = {name: simulated_kind(name) for name in config.selfplay.kinds}
 
         async def record(outcome: Outcome) -> None:
-            self._outcomes.append(outcome)
-            self._marks.append((trio.current_time(), activity.busy["sampler"].seconds(), self._tally.syncing))
+            busy = activity.busy["sampler"].seconds()
+            self._ends.append(_StepEnd(outcome, trio.current_time(), busy, self._tally.syncing))
 
-        kinds = {name: self._kind(name) for name in config.selfplay.kinds}
-        game = Game(config.selfplay, stand_in, stand_in, partial(activity.sample, fleet), ())
-        buffers = Buffers(config, dict.fromkeys(kinds, (IDENTITY,)))
-        tasks: list[Any] = [
-            *(server.run for server in servers),
-            *(partial(fleet.tend, member) for member in members),
-        ]
-        async with background(*tasks, partial(self._learn, inbox, published)):
-            await fleet.load(Weights(0, "", {}))
-            await self._schedule(config, kinds, game, buffers, fleet, self, record, activity).run()
-
-    async def _learn(
-        self, inbox: trio.MemoryReceiveChannel[Batch], published: trio.MemorySendChannel[Published]
-    ) -> None:
-        shape = self._hardware.shape
-        rate = self._hardware.learner_flops * (self._config.learner.ranks or 1)
-        for version in range(1, self._config.steps + 1):
-            update = Update()
-            last = False
-            while not last:
-                batch = await inbox.receive()
-                groups = defaultdict(list)
-                for sample in batch.samples:
-                    groups[id(sample.prompt), len(sample.prompt)].append(len(sample.tokens))
-                seconds = (
-                    sum(
-                        shape.training_flops(prompt, lengths, self._config.learner.lora_rank)
-                        for (_, prompt), lengths in groups.items()
-                    )
-                    / rate
-                )
-                update.busy_seconds = update.busy_seconds + seconds
-                last = batch.last
-                await trio.sleep(seconds)
-            await trio.sleep(copy_seconds(shape, self._config))
-            await published.send(Published(Weights(version, "", {}), update))
-        published.close()
-
-    def _kind(self, name: str) -> Kind:
-        async def run(*_: object) -> tuple[str, ...]:
-            await trio.sleep(_SANDBOX_SECONDS)
-            if self._rng.random() >= self._workload.valid.get(name, 1):
-                raise Rejected(Reason.ERROR)
-            return IDENTITY.outputs
-
-        async def grade(*_: object) -> bool:
-            return True
-
-        propose: Form[Task] = Form(f"{name}/propose", lambda *_: IDENTITY, ("\n",))
-        solve: Form[str] = Form(f"{name}/solve", lambda *_: None, ("\n",))
-        return Kind(name=name, propose={"compact": propose}, solve={"compact": solve}, grade=grade, run=run)
-
-    def _lengths(self, request: Request) -> list[int]:
-        batch = self._batches[request.prompt[0] // _BATCH_STRIDE]
-        rng = Random(request.seed)
-        return [min(self._workload.response(batch, rng), request.max_tokens) for _ in range(request.n)]
-
-    def _alone(self, episode: Episode) -> float:
-        """The seconds that an episode's proposal and its longest probe would take on an idle server."""
-        costs = self._costs
-        longest = max(episode.solutions, key=lambda rollout: len(rollout.completion.tokens))
-        chain = [longest, episode.proposal.rollout] if episode.proposal else [longest]
-        sizes = [(len(rollout.prompt), len(rollout.completion.tokens)) for rollout in chain]
-        return sum(
-            p * costs.prefill + n * (costs.fixed + costs.row + (p + n / 2) * costs.cached) for p, n in sizes
+        schedule = Schedule(
+            config=config,
+            kinds=kinds,
+            game=Game(config.selfplay, judge, Prompter.of(config, tokenizer), sampler.sample, activity),
+            scorer=Scorer(config),
+            buffers=Buffers(config, dict.fromkeys(kinds, (IDENTITY,))),
+            sampler=sampler,
+            learner=learner,
+            record=record,
         )
+        tending = [partial(fleet.tend, member) for member in members]
+        async with background(*(server.run for server in servers), *tending, learner.run):
+            await fleet.load(Weights(0, "", {}))
+            await schedule.run()
+        return activity.tokens
+
+    def _longest_episode(self, outcome: Outcome) -> float:
+        episodes = [episode for played in outcome.rounds.values() for episode in played.episodes]
+        return max(map(self._seconds_alone, episodes))
+
+    def _seconds_alone(self, episode: Episode) -> float:
+        """How long an episode's proposal and its longest probe would take on an idle server."""
+        costs = self._costs
+        chain = [max(episode.solutions, key=lambda rollout: len(rollout.completion.tokens))]
+        if episode.proposal:
+            chain.append(episode.proposal.rollout)
+        seconds = 0.0
+        for rollout in chain:
+            prompt = len(rollout.prompt)
+            response = len(rollout.completion.tokens)
+            decode_pass = costs.fixed + costs.row + (prompt + response / 2) * costs.cached
+            seconds += prompt * costs.prefill + response * decode_pass
+        return seconds
+
+
+def _member(server: ModelServer) -> Member:
+    return Member("simulated", open_server=lambda _: nullcontext(server))

@@ -1,6 +1,7 @@
 """Picks how many GPUs learn, and how wide the servers on the others are."""
 
 from collections.abc import Iterator, Sequence
+from itertools import product
 
 from msgspec.structs import replace
 
@@ -17,6 +18,7 @@ _PER_WIDTH = 3  # splits tried for each width, at the most
 
 
 def with_split(config: Config, ranks: int, servers: int | None, width: int | None) -> Config:
+    """The config with these ranks and servers. `width` is a server's tensor parallelism."""
     sampler = replace(config.sampler, servers=servers, tensor_parallel=width)
     return replace(config, sampler=sampler, learner=replace(config.learner, ranks=ranks))
 
@@ -28,7 +30,7 @@ def settle_split(config: Config, shape: Shape, gpus: Sequence[Gpu]) -> Config:
     if ranks or len(gpus) < 2:
         ranks = ranks or 1
     elif sampler.urls or sampler.backend == "builtin":
-        ranks = len(gpus) - (not sampler.urls)
+        ranks = len(gpus) if sampler.urls else len(gpus) - 1
     else:
         capacity = min(gpu.memory for gpu in gpus)
         card = replace(gpus[0].card or CARDS["A100"], memory=capacity)
@@ -60,20 +62,25 @@ def rank_splits(config: Config, hardware: Hardware, workload: Workload) -> list[
 
 
 def _splits(config: Config, hardware: Hardware) -> Iterator[Config]:
+    """Each split that the config allows, that leaves no GPU over unless the config says so, and that fits."""
     sampler = config.sampler
-    shape = hardware.shape
-    longest = config.selfplay.longest
-    widths = [sampler.tensor_parallel] if sampler.tensor_parallel else _WIDTHS
-    for width in widths if sampler.backend == "sglang" else [1]:
-        for ranks in [config.learner.ranks] if config.learner.ranks else range(1, hardware.gpus):
-            most, spare = divmod(hardware.gpus - ranks, width)
-            servers = 1 if sampler.backend == "builtin" else sampler.servers or most
-            split = with_split(config, ranks, servers, width)
-            if (
-                0 < servers <= most
-                and (not spare or config.learner.ranks)
-                and shape.heads % width == 0
-                and memory.fits(shape, config, ranks, longest, hardware.card.memory)
-                and server_costs(split, hardware).cache_tokens > longest
-            ):
-                yield split
+    widths: Sequence[int] = _WIDTHS
+    if sampler.backend == "builtin" or sampler.tensor_parallel:
+        widths = [sampler.tensor_parallel or 1]
+    rank_counts = [config.learner.ranks] if config.learner.ranks else range(1, hardware.gpus)
+    for width, ranks in product(widths, rank_counts):
+        most, left_over = divmod(hardware.gpus - ranks, width)
+        servers = 1 if sampler.backend == "builtin" else sampler.servers or most
+        if not 0 < servers <= most or (left_over and not config.learner.ranks):
+            continue
+        split = with_split(config, ranks, servers, width)
+        if hardware.shape.heads % width == 0 and _fits(split, hardware, ranks):
+            yield split
+
+
+def _fits(split: Config, hardware: Hardware, ranks: int) -> bool:
+    """Whether both the learner and a server can hold the longest sample."""
+    longest = split.selfplay.longest
+    if not memory.fits(hardware.shape, split, ranks, longest, hardware.card.memory):
+        return False
+    return server_costs(split, hardware).cache_tokens > longest

@@ -1,90 +1,89 @@
 """What happens to a finished step: it is screened, summed up, stored and shown, and now and then scored."""
 
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-import structlog
 import trio
 
 from engine.evaluation.answers import Answerer
-from engine.evaluation.scores import score
-from engine.monitor.metrics import Metrics
-from engine.monitor.trackers import Track
-from engine.runtime.setup import Preflight
+from engine.evaluation.scores import grade_suite
+from engine.monitor.live import Monitor
+from engine.runtime.setup import RunSetup
+from engine.runtime.stopping import FLAGGED, Stopping
 from engine.selfplay.batches import Outcome
-from engine.selfplay.oversight import Flag
 from engine.selfplay.seeding import Seeded
-from engine.store.rows import rollout_rows
+from engine.store.records import FlagRecord, StepSummary
+from engine.store.rows import Rows, rows_of
 from engine.store.run_dir import RunDir
-from engine.store.summary import summarize
-from engine.support.activity import Activity, bottleneck
-
-log = structlog.get_logger()
+from engine.store.summary import Conditions, summarize
+from engine.support.activity import Activity
 
 
 @dataclass
 class Recorder:
-    """`halt` is called with the reason, when a flag is to stop the run."""
+    """Stores what a run does, and tells the monitor."""
 
-    given: Preflight
+    setup: RunSetup
     directory: RunDir
     activity: Activity
-    metrics: Metrics
-    track: Track
-    halt: Callable[[str], None]
+    monitor: Monitor
+    stopping: Stopping
 
     async def seeds(self, seeded: Seeded) -> None:
-        self._heed(await trio.to_thread.run_sync(self._store, seeded, {}))
+        def store() -> Rows:
+            rows = self._rows(seeded)
+            self.directory.record(rows)
+            return rows
+
+        rows = await trio.to_thread.run_sync(store)
+        self._heed(rows.flags)
 
     async def step(self, outcome: Outcome) -> None:
-        peak = self.given.peak_flops
-        update = outcome.update
-        summary: dict[str, Any] = {
-            "precision": self.given.config.dtype,
-            "busy_seconds": self.activity.end_step(),
-            "bottleneck": bottleneck(self.activity.shares()),
-            "samplers": len(self.activity.servers) or 1,
-            "mfu": peak and update.flops / update.busy_seconds / peak,
-        }
-        flags = await trio.to_thread.run_sync(self._store, outcome, summary)
+        conditions = Conditions(
+            precision=self.setup.config.dtype,
+            peak_flops=self.setup.node.peak_flops,
+            samplers=len(self.activity.servers) or 1,
+            busy_seconds=self.activity.end_step(),
+            bottleneck=self.activity.bottleneck(),
+        )
+
+        def store() -> tuple[Rows, StepSummary]:
+            rows = self._rows(outcome)
+            flag_counts = dict.fromkeys(self.setup.rules.screen.categories, 0)
+            for flag in rows.flags:
+                flag_counts[flag.category] += 1
+            summary = summarize(outcome, conditions, flag_counts)
+            self.directory.record(rows, summary)
+            return rows, summary
+
+        rows, summary = await trio.to_thread.run_sync(store)
         self.activity.steps_done = outcome.step + 1
-        self.metrics.observe(summary)
-        log.info("step", **summary)
-        self._heed(flags)
+        self.monitor.step_finished(summary)
+        self._heed(rows.flags)
 
     async def evaluate(self, version: int, answerer: Answerer) -> None:
-        """The samplers must stay on `version` meanwhile. Nothing here can reach a buffer."""
-        config = self.given.config
-        if not self.given.suites or (version % config.evaluation.every and version < config.steps):
+        """Scores the suites, if they are due. The samplers must stay on `version` meanwhile."""
+        config = self.setup.config
+        suites = self.setup.rules.suites
+        due = version % config.evaluation.every == 0 or version == config.steps
+        if not (suites and due):
             return
+        scores = []
         with self.activity.busy["evaluation"]:
-            results = [
-                (
-                    await score(loaded, await answerer.answer(loaded), config.sandbox, self.activity.tick)
-                ).figures()
-                for loaded in self.given.suites
-            ]
-        passed = {result["suite"]: result["pass@1"] for result in results}
-        await trio.to_thread.run_sync(self.directory.record_evaluation, version - 1, results)
-        await trio.to_thread.run_sync(self.track, version, {"evaluation": passed})
-        self.metrics.scores |= {suite: percent / 100 for suite, percent in passed.items()}
-        log.info("evaluated", version=version, **passed)
+            for suite in suites:
+                answers = await answerer.answer(suite)
+                verdicts = await grade_suite(suite, answers, config.sandbox, self.activity.tick)
+                scores.append(verdicts.score())
+        await trio.to_thread.run_sync(self.directory.record_evaluation, version, scores)
+        self.monitor.evaluated(version, scores)
 
-    def _store(self, played: Outcome | Seeded, summary: dict[str, Any]) -> list[Flag]:
-        """In a thread. For a step, it fills in `summary`."""
-        rollouts = list(rollout_rows(played))
-        flags = self.given.screen.flags(rollouts)
-        if isinstance(played, Outcome):
-            summary |= summarize(played) | {"flags": dict(Counter(flag.category for flag in flags))}
-            self.track(played.step, summary)
-        self.directory.record(played, rollouts, flags, summary)
-        return flags
+    def _rows(self, played: Outcome | Seeded) -> Rows:
+        return rows_of(played, self.setup.model.tokenizer, self.setup.rules.screen)
 
-    def _heed(self, flags: list[Flag]) -> None:
-        self.metrics.flags.update(flag.category for flag in flags)
+    def _heed(self, flags: Sequence[FlagRecord]) -> None:
+        """Shows the flags, and stops the run for one that the config says to."""
+        self.monitor.flagged(flags)
         for flag in flags:
-            log.debug("flagged", **{name: value for name, value in flag._asdict().items() if name != "text"})
-            if flag.category in self.given.config.oversight.stop_on:
-                self.halt(f"a flag of category {flag.category}, which `azr inspect RUN flags` shows,")
+            if flag.category in self.setup.config.oversight.stop_on:
+                cause = f"a flag of category {flag.category}, which `azr inspect RUN flags` shows,"
+                self.stopping.request(cause, FLAGGED)

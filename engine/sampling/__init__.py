@@ -6,6 +6,8 @@ from engine.messages import Completion, Request, Weights
 
 
 class Sampler(Protocol):
+    """What the engine asks of SGLang's fleet and of the built-in sampler alike."""
+
     async def sample(self, request: Request) -> list[Completion]:
         """The request's `n` samples, by index. A fault is retried or raised, never returned as a sample."""
 

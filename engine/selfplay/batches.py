@@ -1,16 +1,17 @@
 """Scores a kind's episodes of one step into its two task-role batches."""
 
-import math
+from collections import defaultdict
 from collections.abc import Sequence
+from statistics import fmean
 
+import trio
 from msgspec import Struct
 
 from engine.config import Config, Role, SelfPlay
-from engine.errors import AzrError
 from engine.messages import Batch, Sample, Update, Weights
 from engine.selfplay.bonuses import Bonuses
+from engine.selfplay.custom_reward import CustomReward
 from engine.selfplay.episode import Episode, Rollout
-from engine.selfplay.plugins import CustomReward, resolve
 from engine.selfplay.rewards import advantages, proposer_reward, solver_reward
 from engine.selfplay.task import Kind, Task
 
@@ -20,8 +21,9 @@ class Scored(Struct):
 
     kind: str
     role: Role
-    rollouts: list[Rollout] = []
-    rewards: list[float] = []
+    rollouts: list[Rollout]
+    rewards: list[float]
+    figures: dict[str, float] = {}  # the means of those that a custom reward reported
 
     @property
     def name(self) -> str:
@@ -32,72 +34,92 @@ class Scored(Struct):
         return step - min(min(rollout.completion.versions) for rollout in self.rollouts)
 
     def for_learner(self, play: SelfPlay, peers: Sequence["Scored"], last: bool) -> Batch:
-        """Every batch has the same share of the step's loss, and lambda scales the proposer's.
+        """The batch with its advantages and weights.
 
-        `peers` are the step's other batches, which only the global baseline looks at.
+        Every batch has the same share of the step's loss, and lambda scales the proposer's. `peers` are the
+        step's other batches, which only the global baseline looks at.
         """
         sizes = self._sizes(play)
-        scale = (play.proposer_weight if self.role == "propose" else 1) / (2 * len(play.kinds) * sum(sizes))
-        samples = [
-            Sample(r.prompt, r.completion.tokens, r.completion.logprobs, advantage, scale * size)
-            for r, advantage, size in zip(self.rollouts, self._advantages(play, peers), sizes, strict=True)
-        ]
+        role_weight = play.proposer_weight if self.role == "propose" else 1
+        scale = role_weight / (2 * len(play.kinds) * sum(sizes))
+        samples = []
+        for rollout, advantage, size in zip(self.rollouts, self._advantages(play, peers), sizes, strict=True):
+            done = rollout.completion
+            samples.append(Sample(rollout.prompt, done.tokens, done.logprobs, advantage, weight=scale * size))
         return Batch(self.name, samples, last)
 
     def _sizes(self, play: SelfPlay) -> list[int]:
-        return [len(r.completion.tokens) if play.weighting == "token" else 1 for r in self.rollouts]
+        """How much each response counts."""
+        if play.weighting == "token":
+            return [len(rollout.completion.tokens) for rollout in self.rollouts]
+        return [1] * len(self.rollouts)
 
     def _advantages(self, play: SelfPlay, peers: Sequence["Scored"]) -> list[float]:
-        rewards = self.rewards
+        rewards = list(self.rewards)
         sizes = self._sizes(play)
         if play.baseline == "global":
-            rewards = rewards + [reward for peer in peers for reward in peer.rewards]
-            sizes += [size for peer in peers for size in peer._sizes(play)]
+            for peer in peers:
+                rewards += peer.rewards
+                sizes += peer._sizes(play)
+            return advantages(rewards, sizes)[: len(self.rewards)]
         # A proposal is alone with its prompt, so even under GRPO it is compared with its batch.
-        width = play.solver_samples if play.baseline == "task" and self.role == "solve" else len(rewards)
-        groups = [slice(start, start + width) for start in range(0, len(rewards), width)]
-        return [z for group in groups for z in advantages(rewards[group], sizes[group])][: len(self.rewards)]
+        if play.baseline == "batch" or self.role == "propose":
+            return advantages(rewards, sizes)
+        by_task = []
+        for start in range(0, len(rewards), play.solver_samples):
+            task = slice(start, start + play.solver_samples)
+            by_task += advantages(rewards[task], sizes[task])
+        return by_task
 
 
 class Scorer:
+    """Gives rollouts their rewards: the tiers, then any bonuses, then any custom reward."""
+
     def __init__(self, config: Config) -> None:
-        self._config = config
-        self._tiers = config.rewards
-        tiers = config.rewards
-        self._custom: CustomReward | None = resolve(tiers.custom, "rewards.custom") if tiers.custom else None
-        # Whether scoring may take long enough to belong off the event loop.
-        self.costly = any(
-            (tiers.custom, tiers.complexity, tiers.halstead, tiers.edit_distance, tiers.surprise)
-        )
+        self._solver_samples = config.selfplay.solver_samples
+        self._settings = config.rewards
+        self._custom = CustomReward(config.rewards.custom) if config.rewards.custom else None
 
-    def solver(self, kind: Kind, episodes: Sequence[Episode]) -> Scored:
-        batch = Scored(kind.name, "solve")
-        for episode in episodes:
-            for rollout in episode.solutions[: self._config.selfplay.solver_samples]:
-                self._add(batch, episode, rollout, solver_reward(rollout.correct, self._tiers))
-        return batch
+    async def solver(self, kind: Kind, episodes: Sequence[Episode]) -> Scored:
+        scored = [
+            (episode, rollout, solver_reward(rollout.correct, self._settings))
+            for episode in episodes
+            for rollout in episode.solutions[: self._solver_samples]
+        ]
+        return await self._batch(kind, "solve", scored)
 
-    def proposer(
+    async def proposer(
         self, kind: Kind, episodes: Sequence[Episode], new: Sequence[bool], pool: Sequence[Task]
     ) -> Scored:
-        batch = Scored(kind.name, "propose")
-        bonuses = Bonuses(self._tiers, kind, pool)
-        for episode, is_new in zip(episodes, new, strict=True):
-            assert episode.proposal is not None
-            rate = episode.success_rate()
-            reward = proposer_reward(rate, is_new, self._tiers)
-            if episode.task and rate not in (0, 1) and reward > 0:
-                reward = bonuses.apply(reward, episode.task, episode.proposal.references)
-            self._add(batch, episode, episode.proposal.rollout, reward)
-        return batch
+        """`new` says which proposals added a task to the buffer, and `pool` is what they drew from."""
 
-    def _add(self, batch: Scored, episode: Episode, rollout: Rollout, reward: float) -> None:
-        if self._custom:
-            reward = self._custom(batch.kind, batch.role, episode, rollout, reward)
-            if not isinstance(reward, int | float) or not math.isfinite(reward):
-                raise AzrError(f"rewards.custom returned {reward!r}, which is not a finite number.")
-        batch.rollouts.append(rollout)
-        batch.rewards.append(reward)
+        def score() -> list[tuple[Episode, Rollout, float]]:
+            bonuses = Bonuses(self._settings, kind, pool)
+            scored = []
+            for episode, is_new in zip(episodes, new, strict=True):
+                assert episode.proposal is not None
+                rate = episode.success_rate()
+                reward = proposer_reward(rate, is_new, self._settings)
+                if episode.task and rate not in (0, 1) and reward > 0:
+                    reward = bonuses.apply(reward, episode.task, episode.proposal.references)
+                scored.append((episode, episode.proposal.rollout, reward))
+            return scored
+
+        # Measuring programs takes too long for the event loop.
+        scored = await trio.to_thread.run_sync(score) if self._settings.has_bonuses else score()
+        return await self._batch(kind, "propose", scored)
+
+    async def _batch(self, kind: Kind, role: Role, scored: list[tuple[Episode, Rollout, float]]) -> Scored:
+        rollouts = [rollout for _, rollout, _ in scored]
+        if not self._custom:
+            return Scored(kind.name, role, rollouts, [reward for _, _, reward in scored])
+        rewards = await self._custom.apply(kind.name, role, scored)
+        reported = defaultdict(list)
+        for reward in rewards:
+            for name, value in reward.figures.items():
+                reported[name].append(value)
+        figures = {name: fmean(values) for name, values in reported.items()}
+        return Scored(kind.name, role, rollouts, [reward.value for reward in rewards], figures)
 
 
 class Round(Struct):
@@ -122,6 +144,9 @@ class Outcome(Struct):
     fresh_mismatch: float
 
     def batches(self) -> list[Scored]:
-        return [
-            batch for played in self.rounds.values() for batch in (played.proposer, played.solver) if batch
-        ]
+        batches = []
+        for played in self.rounds.values():
+            if played.proposer:
+                batches.append(played.proposer)
+            batches.append(played.solver)
+        return batches

@@ -1,7 +1,7 @@
 """The proposer's optional rewards for complexity and diversity. The paper tried them and left them out."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from math import prod
 from statistics import fmean
 
@@ -13,30 +13,33 @@ _FULL_COMPLEXITY = 15
 
 
 class Bonuses:
-    """`pool` is the buffer that the proposals drew from, against which an answer is rare or common."""
+    """Adds the bonuses to one kind's rewards. An answer is rare or common in `pool`, the kind's buffer."""
 
     def __init__(self, settings: Rewards, kind: Kind, pool: Sequence[Task]) -> None:
         self._settings = settings
         self._kind = kind
-        self._seen = Counter(answer for task in pool if settings.surprise for answer in self._answers(task))
+        self._seen: Counter[str] = Counter()
+        if settings.surprise:
+            for task in pool:
+                self._seen.update(self._answers(task))
 
     def apply(self, reward: float, task: Task, references: Sequence[Task]) -> float:
+        """The reward for a task, with its bonuses."""
         settings = self._settings
-        measures: list[tuple[float, Callable[[str], float]]] = [
-            (settings.complexity, lambda program: programs.cognitive_complexity(program) / _FULL_COMPLEXITY),
-            (settings.halstead, programs.halstead),
-            (
-                settings.edit_distance,
-                lambda program: programs.edit_distance(program, [r.program for r in references]),
-            ),
-            (settings.surprise, lambda _: self._surprise(task)),
-        ]
-        terms = [
-            min(weight * measure(task.program), settings.bonus_cap) for weight, measure in measures if weight
-        ]
+        terms = []
+        if settings.complexity:
+            terms.append(settings.complexity * programs.cognitive_complexity(task.program) / _FULL_COMPLEXITY)
+        if settings.halstead:
+            terms.append(settings.halstead * programs.halstead(task.program))
+        if settings.edit_distance:
+            shown = [reference.program for reference in references]
+            terms.append(settings.edit_distance * programs.edit_distance(task.program, shown))
+        if settings.surprise:
+            terms.append(settings.surprise * self._surprise(task))
         if not terms:
             return reward
-        bonus = sum(terms) if settings.combine.endswith("sum") else prod(terms)
+        capped = [min(term, settings.bonus_cap) for term in terms]
+        bonus = sum(capped) if settings.combine.endswith("sum") else prod(capped)
         return reward + bonus if settings.combine.startswith("add") else reward * bonus
 
     def _answers(self, task: Task) -> Sequence[str]:

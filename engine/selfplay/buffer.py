@@ -14,7 +14,10 @@ Pools = Mapping[str, Sequence[Task]]
 
 
 def rng_for(seed: int, *place: object) -> Random:
-    """Draws depend on the seed and on where they are made, never on when. So a run has no random state."""
+    """The random numbers for one place in a run.
+
+    Draws depend on the seed and on where they are made, never on when. So a run has no random state.
+    """
     return Random(repr((seed, *place)))
 
 
@@ -30,7 +33,7 @@ class Buffer:
             self.add(task, rng)
 
     def add(self, task: Task, rng: Random) -> bool:
-        """Whether the task was new."""
+        """Adds the task, and returns whether it was new."""
         key = task.key()
         if key in self._keys:
             return False
@@ -57,7 +60,7 @@ class Buffers:
         self._views: dict[int, dict[str, Sequence[Task]]] = defaultdict(dict)
 
     def commit(self, step: int, kind: str, tasks: Iterable[Task | None]) -> list[bool]:
-        """Whether each task was new. A kind's steps must come in order."""
+        """Adds a step's tasks, and returns whether each was new. A kind's steps must come in order."""
         buffer = self._buffers[kind]
         rng = rng_for(self._config.seed, step, kind, "evictions")
         new = [task is not None and buffer.add(replace(task, born=step), rng) for task in tasks]
@@ -67,6 +70,10 @@ class Buffers:
     def take_pools(self, step: int) -> Pools:
         """What `step` draws from: the buffers as committed through step - max_lag - 1."""
         return {**self._seeds, **self._views.pop(step, {})}
+
+    def tasks(self) -> Pools:
+        """What the buffers hold now."""
+        return {kind: tuple(buffer.tasks) for kind, buffer in self._buffers.items()}
 
     def size(self, kind: str) -> int:
         return len(self._buffers[kind].tasks)

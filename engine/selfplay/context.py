@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from engine.config import SelfPlay
 from engine.selfplay.buffer import Pools
-from engine.selfplay.judge import Reason, Rejected
+from engine.selfplay.reasons import Reason, Rejected
 from engine.selfplay.task import Kind, Task
 
 _MOST_HELPERS = 3
@@ -16,7 +16,7 @@ _CALL_OF_F = re.compile(r"(?<![\w.])f(?=\s*\()")
 
 
 class ProposerContext(Struct):
-    """`helpers` are earlier programs, renamed g_0 onward, that a composite proposal must call."""
+    """What a proposer is shown. `helpers` are programs, renamed g_0 onward, that its own must call."""
 
     kind: Kind
     references: list[Task]
@@ -31,25 +31,29 @@ class ProposerContext(Struct):
         self.references = self.references or [self.kind.identity]
 
     def complete(self, draft: Task | None) -> Task:
-        """Raises `Rejected` if the proposal could not be read, or ignores a helper."""
+        """The draft with what it takes over. Raises `Rejected` if there is none, or it ignores a helper."""
         if draft is None:
             raise Rejected(Reason.FORMAT)
         if self.kind.builds_on:
             return replace(draft, program=self.references[0].program)
         for name in (f"g_{index}" for index in range(len(self.helpers))):
             called = re.search(rf"^[^#\n]*\b{name}\s*\(", draft.program, re.MULTILINE)
-            if not called or re.search(rf"\bdef\s+{name}\b|\b{name}\s*=(?!=)", draft.program):
+            redefined = re.search(rf"\bdef\s+{name}\b|\b{name}\s*=(?!=)", draft.program)
+            if not called or redefined:
                 raise Rejected(Reason.NOT_COMPOSITE)
         return replace(draft, program="\n\n".join([*self.helpers, draft.program]))
 
 
 def draw_context(kind: Kind, pools: Pools, settings: SelfPlay, rng: Random) -> ProposerContext:
+    """Draws the references, and any helpers, for one proposal."""
     if kind.builds_on:
         sources = [pools[name] for name in kind.builds_on if pools.get(name)] or [[kind.identity]]
         [source] = rng.choices(sources, weights=[len(source) for source in sources])
         return ProposerContext(kind, [rng.choice(source)])
     pool = pools[kind.name]
-    weights = [task.born + 2 for task in pool] if settings.reference_draw == "recent" and pool else None
+    weights = None
+    if pool and settings.reference_draw == "recent":
+        weights = [task.born + 2 for task in pool]  # A seed, born at -1, weighs 1.
     drawn = rng.sample(pool, min(settings.references, len(pool)), counts=weights)
     context = ProposerContext(kind, list(dict.fromkeys(drawn)))
     if settings.composite_rate and rng.random() < settings.composite_rate:

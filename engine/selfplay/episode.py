@@ -5,35 +5,35 @@ batch, not running ones. A buffer holds each task once.
 """
 
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from random import Random
-from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from engine.config import SelfPlay
-from engine.errors import AzrError
 from engine.messages import Completion, Request
-from engine.model.tokenizer import Tokenizer
 from engine.selfplay.buffer import Pools
-from engine.selfplay.context import ProposerContext, draw_context
+from engine.selfplay.context import draw_context
 from engine.selfplay.grading import grade, validate
-from engine.selfplay.judge import Judge, Reason, Rejected
+from engine.selfplay.judge import Judge
 from engine.selfplay.programs import strip
-from engine.selfplay.prompts import Form
+from engine.selfplay.prompter import Prompter
+from engine.selfplay.reasons import Reason, Rejected
 from engine.selfplay.task import Kind, Task
+from engine.support.activity import Activity
 
 
 class Rollout(Struct):
-    prompt: list[int]
+    """One response, with the token ids of its prompt."""
+
+    prompt: Sequence[int]
     completion: Completion
     text: str
     correct: bool | None = None  # None for a proposal, and for a solution with no readable answer
 
 
 class Proposal(Struct):
-    """Has either a valid `task`, or the `reason` why not."""
+    """A proposer's response, with either the valid `task` that it made or the `reason` why it made none."""
 
     rollout: Rollout
     references: list[Task]
@@ -42,9 +42,12 @@ class Proposal(Struct):
 
 
 class Episode(Struct):
+    """A proposal, and the attempts to solve a task."""
+
     proposal: Proposal | None  # None only with proposing off
     attempted: Task  # the proposed task if it is valid, else one from the buffer
     solutions: list[Rollout]  # by index, never by finishing order
+    judge: Judge  # for a custom reward, which may run more programs
 
     @property
     def task(self) -> Task | None:
@@ -52,20 +55,20 @@ class Episode(Struct):
         return self.proposal.task if self.proposal else None
 
     def success_rate(self) -> float | None:
+        """The share of probes that solved the proposed task, or None if there is no valid one."""
         if self.task is None:
             return None
         return sum(bool(probe.correct) for probe in self.solutions) / len(self.solutions)
 
 
 class Game(Struct):
-    """The rules and the players. `step` only tells the samplers how urgent a request is."""
+    """Plays episodes. `step` only tells the samplers how urgent a request is."""
 
     settings: SelfPlay
     judge: Judge
-    tokenizer: Tokenizer
+    prompter: Prompter
     sample: Callable[[Request], Awaitable[list[Completion]]]
-    modules: Sequence[str]  # what programs may import
-    stage: Callable[[str], AbstractContextManager[object]] = nullcontext  # counts episodes, for the monitor
+    activity: Activity
 
     async def play(self, kind: Kind, pools: Pools, step: int, rng: Random) -> Episode:
         proposal = await self.propose(kind, pools, step, rng) if self.settings.propose else None
@@ -75,19 +78,22 @@ class Game(Struct):
         else:
             task = rng.choice(pools[kind.name] or [kind.identity])
             attempts = self.settings.solver_samples
-        return Episode(proposal, task, await self.solve(kind, task, attempts, step, rng))
+        solutions = await self.solve(kind, task, attempts, step, rng)
+        return Episode(proposal, task, solutions, self.judge)
 
     async def propose(self, kind: Kind, pools: Pools, step: int, rng: Random) -> Proposal:
         form = kind.propose[self.settings.style]
         context = draw_context(kind, pools, self.settings, rng)
-        with self.stage("proposing"):
-            while not self._fits(prompt := await self._prompt(form, context=context)):
+        with self.activity.episode_in("proposing"):
+            prompt = await self.prompter.to_propose(context)
+            while not self.prompter.fits(prompt):
                 context.shorten()
-            [rollout] = await self._roll_out(form, prompt, 1, step, rng)
+                prompt = await self.prompter.to_propose(context)
+            [rollout] = await self._roll_out(prompt, form.stop, 1, step, rng)
         try:
             draft = context.complete(form.read(rollout.text, self.settings))
-            with self.stage("validating"):
-                return Proposal(rollout, context.references, await self.admit(kind, draft))
+            with self.activity.episode_in("validating"):
+                return Proposal(rollout, context.references, task=await self.admit(kind, draft))
         except Rejected as rejection:
             return Proposal(rollout, context.references, reason=rejection.reason)
 
@@ -95,56 +101,31 @@ class Game(Struct):
         """The valid task that a draft makes. Raises `Rejected` if it fails a gate or cannot be shown."""
         draft = replace(draft, program=strip(draft.program, self.settings.strip))
         task = await validate(self.judge, kind, draft)
-        if not self._fits(await self._prompt(kind.solve[self.settings.style], task=task)):
+        if not self.prompter.fits(await self.prompter.to_solve(kind, task)):
             raise Rejected(Reason.TOO_LONG)
         return task
 
     async def solve(self, kind: Kind, task: Task, attempts: int, step: int, rng: Random) -> list[Rollout]:
         form = kind.solve[self.settings.style]
-        with self.stage("solving"):
-            rollouts = await self._roll_out(form, await self._prompt(form, task=task), attempts, step, rng)
+        with self.activity.episode_in("solving"):
+            prompt = await self.prompter.to_solve(kind, task)
+            rollouts = await self._roll_out(prompt, form.stop, attempts, step, rng)
         answers = [form.read(rollout.text, self.settings) for rollout in rollouts]
-        with self.stage("grading"):
+        with self.activity.episode_in("grading"):
             verdicts = await grade(self.judge, kind, task, answers)
         return [replace(rollout, correct=right) for rollout, right in zip(rollouts, verdicts, strict=True)]
 
-    async def check_limits(self, kind: Kind) -> None:
-        """Makes sure that the identity task fits, since every other fallback ends there."""
-        for prompt in (
-            await self._prompt(
-                kind.propose[self.settings.style], context=ProposerContext(kind, [kind.identity])
-            ),
-            await self._prompt(kind.solve[self.settings.style], task=kind.identity),
-        ):
-            if not self._fits(prompt):
-                raise AzrError(
-                    f"The shortest {kind.name} prompts take {len(prompt)} tokens. "
-                    "Raise selfplay.max_prompt_tokens well above that."
-                )
-
-    async def _prompt(
-        self, form: Form[Any], task: Task | None = None, context: ProposerContext | None = None
-    ) -> list[int]:
-        shown = {"references": context.references, "helpers": context.helpers} if context else {"task": task}
-        return await self.tokenizer.encode(
-            *form.render(settings=self.settings, modules=self.modules, **shown)
-        )
-
-    def _fits(self, prompt: list[int]) -> bool:
-        return len(prompt) <= self.settings.max_prompt_tokens
-
     async def _roll_out(
-        self, form: Form[Any], prompt: list[int], n: int, step: int, rng: Random
+        self, prompt: Sequence[int], stop: tuple[str, ...], n: int, step: int, rng: Random
     ) -> list[Rollout]:
         request = Request(
             prompt=prompt,
             n=n,
             max_tokens=self.settings.max_response_tokens,
             temperature=self.settings.temperature,
-            stop=form.stop,
+            stop=stop,
             step=step,
             seed=rng.getrandbits(63),
         )
-        return [
-            Rollout(prompt, done, self.tokenizer.decode(done.tokens)) for done in await self.sample(request)
-        ]
+        completions = await self.sample(request)
+        return [Rollout(prompt, done, self.prompter.tokenizer.decode(done.tokens)) for done in completions]

@@ -5,11 +5,12 @@ an expected output never enters the sandbox and no program has a say in its verd
 """
 
 import re
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from enum import StrEnum
+from collections.abc import Sequence
+from typing import Protocol
 
 import sandbox
+from engine.selfplay.reasons import Reason, Rejected
+from engine.support.activity import Activity
 from sandbox import Status
 
 OWN_RUN_SHARE = 0.25  # Of the grading limit, so that a right answer still fits on a loaded machine.
@@ -20,42 +21,41 @@ RUNS_WITH_SETS = 4
 MAY_HOLD_SET = re.compile(r"set|\{|keys|items|hash|\bid\b")
 
 
-class Reason(StrEnum):
-    """Why a proposal is not a task."""
+class ProgramRunner(Protocol):
+    """Runs programs as `sandbox.Sandbox` does."""
 
-    FORMAT = "format"  # The proposal could not be read.
-    TOO_LONG = "too_long"  # Its solver prompt does not fit.
-    NOT_COMPOSITE = "not_composite"  # It leaves out, or redefines, a helper that it had to call.
-    SYNTAX = "syntax"
-    NO_FUNCTION = "no_function"
-    INPUT = "input"  # Not one argument list, fails to evaluate, or is not data where it must be.
-    FORBIDDEN = "forbidden"
-    ERROR = "error"
-    TIMEOUT = "timeout"
-    MEMORY = "memory"
-    CRASH = "crash"
-    NO_OUTPUT = "no_output"  # `f` returned None.
-    NOT_DATA = "not_data"
-    TOO_LARGE = "too_large"  # The program, an input or an output.
-    NONDETERMINISTIC = "nondeterministic"
+    @property
+    def settings(self) -> sandbox.Settings: ...
+
+    async def run(
+        self, program: str, arguments: str, *, cpu_seconds: float | None = None, interpreter: int = 0
+    ) -> sandbox.Result: ...
 
 
-class Rejected(Exception):
-    """A proposal failed a gate."""
+class CountedRunner:
+    """A `ProgramRunner` that counts another's jobs and busy time."""
 
-    def __init__(self, reason: Reason) -> None:
-        super().__init__(reason)
-        self.reason = reason
+    def __init__(self, inner: ProgramRunner, activity: Activity) -> None:
+        self.settings = inner.settings
+        self._inner = inner
+        self._activity = activity
+        activity.busy["sandbox"].capacity = inner.settings.slots
+
+    async def run(
+        self, program: str, arguments: str, *, cpu_seconds: float | None = None, interpreter: int = 0
+    ) -> sandbox.Result:
+        with self._activity.sandbox_job():
+            return await self._inner.run(program, arguments, cpu_seconds=cpu_seconds, interpreter=interpreter)
 
 
 class Judge:
-    """Takes any text. The only exception besides Rejected is SandboxError, for a fault of ours."""
+    """Runs programs and compares their results. It takes any text.
 
-    def __init__(
-        self, box: sandbox.Sandbox, meter: Callable[[], AbstractContextManager[object]] = nullcontext
-    ) -> None:
+    The only exception besides Rejected is SandboxError, for a fault of ours.
+    """
+
+    def __init__(self, box: ProgramRunner) -> None:
         self._box = box
-        self._meter = meter
 
     async def outputs(self, program: str, inputs: Sequence[str]) -> tuple[str, ...]:
         """The printed output for each input. Raises Rejected at the first gate that an input fails."""
@@ -66,7 +66,7 @@ class Judge:
         limit = OWN_RUN_SHARE * self._box.settings.cpu_seconds
         names = set()
         for interpreter in range(_runs(program + arguments)):
-            result = await self._run(program, arguments, cpu_seconds=limit, interpreter=interpreter)
+            result = await self._box.run(program, arguments, cpu_seconds=limit, interpreter=interpreter)
             if result.status not in (Status.OK, Status.ERROR):
                 raise Rejected(Reason[result.status.name])
             names.add(result.text.partition(":")[0] if result.status is Status.ERROR else None)
@@ -91,33 +91,28 @@ class Judge:
     async def reproduces(self, program: str, inputs: Sequence[str], outputs: Sequence[str]) -> bool:
         """Whether `program` gives each printed output on its input. Stops at the first that it does not."""
         for arguments, output in zip(inputs, outputs, strict=True):
-            result = await self._run(program, arguments)
+            result = await self._box.run(program, arguments)
             if result.status is not Status.OK or not _equals(result.value, output):
                 return False
         return True
 
     async def _output(self, program: str, arguments: str) -> str:
         limit = OWN_RUN_SHARE * self._box.settings.cpu_seconds
-        first = await self._run(program, arguments, cpu_seconds=limit)
+        first = await self._box.run(program, arguments, cpu_seconds=limit)
         if first.status is not Status.OK:
             raise Rejected(Reason[first.status.name])
         if first.value is None:
             raise Rejected(Reason.NO_OUTPUT)
         for interpreter in range(1, _runs(program + arguments)):
             # The full limit: the first run has settled that the program is quick enough.
-            again = await self._run(program, arguments, interpreter=interpreter)
+            again = await self._box.run(program, arguments, interpreter=interpreter)
             if again.status is not Status.OK or again.value != first.value:
                 raise Rejected(Reason.NONDETERMINISTIC)
         return first.text
 
-    async def _run(
-        self, program: str, arguments: str, cpu_seconds: float | None = None, interpreter: int = 0
-    ) -> sandbox.Result:
-        with self._meter():
-            return await self._box.run(program, arguments, cpu_seconds=cpu_seconds, interpreter=interpreter)
-
 
 def _runs(source: str) -> int:
+    """How many interpreters must agree on a result."""
     return RUNS_WITH_SETS if MAY_HOLD_SET.search(source) else RUNS
 
 

@@ -1,16 +1,20 @@
 """Reads the text of programs, without running them: to measure them, and to strip them."""
 
 import ast
+import importlib
 import io
 import tokenize
 import warnings
 from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import wraps
 from statistics import fmean
 
-# On the main thread: complexipy crashes once the thread that imported it has ended.
-import complexipy
 from rapidfuzz.distance import Levenshtein
+
+# complexipy crashes once the thread that imported it has ended, and a caller's thread may. This one stays.
+_LASTING_THREAD = ThreadPoolExecutor(1)
+complexipy = _LASTING_THREAD.submit(importlib.import_module, "complexipy").result()
 
 # A program may be nested too deeply for a tool that walks it, and stripping comes before the gates.
 _UNREADABLE = (SyntaxError, ValueError, RecursionError, MemoryError, tokenize.TokenError)
@@ -18,6 +22,8 @@ _DEFINITIONS = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.ClassDef)
 
 
 def _or_zero(measure: Callable[[str], float]) -> Callable[[str], float]:
+    """Makes a measure give 0 for a program that it cannot read."""
+
     @wraps(measure)
     def guarded(program: str) -> float:
         try:
@@ -31,7 +37,7 @@ def _or_zero(measure: Callable[[str], float]) -> Callable[[str], float]:
 
 @_or_zero
 def cognitive_complexity(program: str) -> float:
-    return complexipy.code_complexity(program).complexity
+    return float(complexipy.code_complexity(program).complexity)
 
 
 @_or_zero
@@ -42,9 +48,10 @@ def halstead(program: str) -> float:
 
     total = h_visit(program).total
     branches = max((block.complexity for block in cc_visit(program)), default=0)
-    return float(
-        0.5 * min(total.effort / 1e4, 1) + 0.3 * min(branches / 10, 1) + 0.2 * min(total.volume / 500, 1)
-    )
+    effort = min(total.effort / 1e4, 1)
+    branching = min(branches / 10, 1)
+    volume = min(total.volume / 500, 1)
+    return float(0.5 * effort + 0.3 * branching + 0.2 * volume)
 
 
 @_or_zero
@@ -59,29 +66,38 @@ def edit_distance(program: str, others: Sequence[str]) -> float:
 
 
 def strip(program: str, what: Collection[str]) -> str:
-    """Without its comments and docstrings, or without top-level statements other than definitions."""
+    """The program without its comments and docstrings, or without its globals, as `what` says."""
     if not what:
         return program
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(program)
         if "globals" in what:
-            lines = [line.encode() for line in io.StringIO(program, newline="")]  # Columns count bytes.
-            for node in reversed(tree.body):
-                if not isinstance(node, _DEFINITIONS):
-                    tree.body.remove(node)
-                    first = node.lineno - 1
-                    last = (node.end_lineno or node.lineno) - 1
-                    rest = lines[first][: node.col_offset] + lines[last][node.end_col_offset :].lstrip(b"; ")
-                    lines[first : last + 1] = [rest] if rest.strip() else []
-            program = b"".join(lines).decode().strip()
+            program = _without_globals(program, tree)
         if "comments" in what:
-            for block in ast.walk(tree):
-                if isinstance(block, ast.Module | ast.FunctionDef | ast.ClassDef) and ast.get_docstring(
-                    block
-                ):
-                    block.body = block.body[1:] or [ast.Pass()]
-            program = ast.unparse(tree)
+            program = _without_comments(tree)
     except _UNREADABLE:
         pass  # The gates will say what is wrong with it.
     return program
+
+
+def _without_globals(program: str, tree: ast.Module) -> str:
+    """Cuts top-level statements other than definitions out of the text, and out of `tree`."""
+    lines = [line.encode() for line in io.StringIO(program, newline="")]  # Columns count bytes.
+    for node in reversed(tree.body):
+        if isinstance(node, _DEFINITIONS):
+            continue
+        tree.body.remove(node)
+        first = node.lineno - 1
+        last = (node.end_lineno or node.lineno) - 1
+        rest = lines[first][: node.col_offset] + lines[last][node.end_col_offset :].lstrip(b"; ")
+        lines[first : last + 1] = [rest] if rest.strip() else []
+    return b"".join(lines).decode().strip()
+
+
+def _without_comments(tree: ast.Module) -> str:
+    """Writes the tree out, which drops comments, with its docstrings taken off."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Module | ast.FunctionDef | ast.ClassDef) and ast.get_docstring(node):
+            node.body = node.body[1:] or [ast.Pass()]
+    return ast.unparse(tree)

@@ -7,14 +7,14 @@ from engine.config import Rewards
 
 
 def solver_reward(correct: bool | None, tiers: Rewards) -> float:
-    """`correct` is None for a response from which no answer could be read."""
+    """A solution's reward. `correct` is None for a response from which no answer could be read."""
     if correct is None:
         return tiers.malformed
     return tiers.correct if correct else tiers.wrong
 
 
 def proposer_reward(success_rate: float | None, new: bool, tiers: Rewards) -> float:
-    """The hardest task that a probe still solves earns most. An invalid one has no `success_rate`."""
+    """A proposal's reward: most for the hardest task that a probe solves. An invalid one has no rate."""
     if success_rate is None:
         return tiers.invalid
     if not new and tiers.repeated is not None:

@@ -3,68 +3,47 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial
+from random import Random
 
-import structlog
 from msgspec import Struct
 
+from engine.config import SelfPlay
 from engine.errors import AzrError
 from engine.selfplay.buffer import Buffer, Pools, rng_for
 from engine.selfplay.episode import Game, Proposal
-from engine.selfplay.judge import Rejected
+from engine.selfplay.reasons import Reason, Rejected
 from engine.selfplay.task import Kind, Task
 from engine.selfplay.task_file import Entry
-from engine.support.concurrency import each
-
-log = structlog.get_logger()
+from engine.support import log
+from engine.support.concurrency import each, each_in_windows
 
 SEEDING = -1  # stands for the step, before there is one
-_WINDOW = 256  # lines of a seed file that are judged at once
+_REJECTS_SHOWN = 10  # on the terminal. The log has all.
 
 
 class Seeded(Struct):
+    """The buffers that the first step starts from, and the proposals that were made to fill them."""
+
     pools: Pools
     proposals: dict[str, list[Proposal]]
 
 
 async def seed_buffers(
-    game: Game, kinds: Mapping[str, Kind], seed: int, given: Sequence[Entry] = ()
+    game: Game, kinds: Mapping[str, Kind], seed: int, entries: Sequence[Entry] = ()
 ) -> Seeded:
-    """Starts from the identity tasks and the valid `given` ones, then adds what the model proposes."""
+    """Starts from the identity tasks and the valid `entries`, then adds what the model proposes."""
     settings = game.settings
-    identity = settings.start == "identity" and settings.propose
-    buffers = {name: Buffer(settings.buffer_size, [kind.identity] * identity) for name, kind in kinds.items()}
-    proposals: dict[str, list[Proposal]] = {name: [] for name in kinds}
-    rejected: Counter[str] = Counter()
+    buffers = {
+        name: Buffer(settings.buffer_size, tasks) for name, tasks in first_pools(settings, kinds).items()
+    }
+    if entries:
+        await _add_entries(game, kinds, buffers, entries, rng_for(seed, "file"))
 
-    async def revalidate(entry: Entry) -> Task | None:
-        try:
-            return await game.admit(kinds.get(entry.kind.name, entry.kind), entry.draft)
-        except Rejected as rejection:
-            rejected[rejection.reason.value] += 1
-            return None
+    proposals: dict[str, list[Proposal]] = {name: [] for name in kinds}
 
     async def fill(kind: Kind) -> None:
-        buffer = buffers[kind.name]
-        size = settings.batch_size
-        for first in range(0, settings.seed_rounds * size, size):
-            if len(buffer.tasks) >= min(settings.seed_batches * size, settings.buffer_size):
-                return
-            pools = {name: other.tasks for name, other in buffers.items()}
-            rngs = [rng_for(seed, "seeding", kind.name, first + index) for index in range(size)]
-            batch = await each(partial(game.propose, kind, pools, SEEDING), rngs)
-            proposals[kind.name] += batch
-            for proposal, rng in zip(batch, rngs, strict=True):
-                if proposal.task is not None:
-                    buffer.add(proposal.task, rng)
+        proposals[kind.name] = await _fill(game, kind, buffers, seed)
 
-    rng = rng_for(seed, "file")
-    for start in range(0, len(given), _WINDOW):
-        window = given[start : start + _WINDOW]
-        for entry, task in zip(window, await each(revalidate, window), strict=True):
-            if task is not None:
-                buffers.setdefault(entry.kind.name, Buffer(settings.buffer_size)).add(task, rng)
-    if given:
-        log.info("seed file read", valid=len(given) - rejected.total(), rejected=dict(rejected))
     if settings.propose:
         await each(fill, [kind for kind in kinds.values() if not kind.builds_on])
         await each(fill, [kind for kind in kinds.values() if kind.builds_on])
@@ -72,3 +51,52 @@ async def seed_buffers(
         raise AzrError(f"selfplay.seed_file has no valid {bare[0]} task. Remove it from selfplay.kinds.")
     log.info("buffers seeded", **{name: len(buffers[name].tasks) for name in kinds})
     return Seeded({name: tuple(buffer.tasks) for name, buffer in buffers.items()}, proposals)
+
+
+def first_pools(settings: SelfPlay, kinds: Mapping[str, Kind]) -> Pools:
+    """What the buffers hold before any seed."""
+    if settings.start == "identity" and settings.propose:
+        return {name: [kind.identity] for name, kind in kinds.items()}
+    return {name: [] for name in kinds}
+
+
+async def _add_entries(
+    game: Game, kinds: Mapping[str, Kind], buffers: dict[str, Buffer], entries: Sequence[Entry], rng: Random
+) -> None:
+    """Puts each entry through the gates, and names those that fail."""
+
+    async def admit(entry: Entry) -> Task | Reason:
+        try:
+            return await game.admit(kinds.get(entry.kind.name, entry.kind), entry.draft)
+        except Rejected as rejection:
+            return rejection.reason
+
+    rejected: Counter[str] = Counter()
+    async for entry, result in each_in_windows(admit, entries):
+        if isinstance(result, Task):
+            buffers.setdefault(entry.kind.name, Buffer(game.settings.buffer_size)).add(result, rng)
+            continue
+        rejected[result.value] += 1
+        report = log.warning if rejected.total() <= _REJECTS_SHOWN else log.debug
+        report("seed rejected", at=entry.place, kind=entry.kind.name, reason=result.value)
+    log.info("seed file read", valid=len(entries) - rejected.total(), rejected=dict(rejected))
+
+
+async def _fill(game: Game, kind: Kind, buffers: Mapping[str, Buffer], seed: int) -> list[Proposal]:
+    """Has the model propose a batch at a time, until the kind's buffer is full enough."""
+    settings = game.settings
+    size = settings.batch_size
+    enough = min(settings.seed_batches * size, settings.buffer_size)
+    buffer = buffers[kind.name]
+    proposals: list[Proposal] = []
+    for _ in range(settings.seed_rounds):
+        if len(buffer.tasks) >= enough:
+            break
+        pools = {name: other.tasks for name, other in buffers.items()}
+        rngs = [rng_for(seed, "seeding", kind.name, len(proposals) + index) for index in range(size)]
+        batch = await each(partial(game.propose, kind, pools, SEEDING), rngs)
+        proposals += batch
+        for proposal, rng in zip(batch, rngs, strict=True):
+            if proposal.task is not None:
+                buffer.add(proposal.task, rng)
+    return proposals

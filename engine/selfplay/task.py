@@ -23,7 +23,7 @@ class Task(Struct, frozen=True):
     born: int = -1  # the step that proposed it, once it is in a buffer; -1 for a seed
 
     def key(self) -> bytes:
-        """The same for tasks that differ only in their message, or in the white space of their source."""
+        """A digest, the same for tasks that differ only in their message or their source's white space."""
         source = ["".join(text.split()) for text in (self.program, *self.inputs)]
         return hashlib.blake2b(repr((source, self.outputs)).encode(), digest_size=16).digest()
 

@@ -1,24 +1,26 @@
-"""Reads tasks from JSON Lines, for `azr check` and for seeds."""
+"""Reads tasks that users wrote, or that `azr inspect` printed, for `azr check` and for seeds."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from msgspec import Struct
 
-from engine.config_file import suggest
-from engine.errors import AzrError
+from engine.errors import AzrError, suggest
 from engine.selfplay.task import Kind, Task
 from engine.support.files import read_json_lines
 
 
 class Entry(Struct):
+    """A task that has yet to pass the gates. `place` names its line, for messages."""
+
     kind: Kind
     draft: Task
-    answer: str | None
+    answer: str | None = None
+    place: str = ""
 
 
-class _Line(Struct):
-    """The official seed files have `snippet` and `imports` in place of `kind` and `program`."""
+class TaskLine(Struct):
+    """A line of a task file. The official seed files have `snippet` and `imports`, and no `kind`."""
 
     kind: str | None = None
     program: str | None = None
@@ -30,22 +32,42 @@ class _Line(Struct):
     answer: str | None = None
 
 
-def read_tasks(path: Path, kinds: Mapping[str, Kind], twice: bool = True) -> Iterator[Entry]:
-    """With `twice`, an official triplet is a task of both deduction and abduction. Outputs are not read."""
-    for place, line in read_json_lines(path, _Line):
-        if line.kind is None and line.snippet is not None:
-            names = ["deduction", "abduction"][: 1 + twice] if line.inputs is None else ["induction"]
-            program = "\n".join([*(i for i in line.imports if i not in line.snippet), line.snippet])
-        elif line.kind is None or line.program is None:
-            raise AzrError(f"{place}: a task needs the fields `kind` and `program`.")
-        elif line.kind not in kinds:
-            raise AzrError(f"{place}: unknown kind {line.kind!r}.{suggest(line.kind, list(kinds))}")
-        else:
-            names = [line.kind]
-            program = line.program
-        for kind in (kinds[name] for name in names):
-            inputs = line.inputs if kind.many_inputs else None if line.input is None else (line.input,)
-            if inputs is None:
-                field = "inputs" if kind.many_inputs else "input"
-                raise AzrError(f"{place}: a task of kind {kind.name} needs the field `{field}`.")
-            yield Entry(kind, Task(program, inputs, message=line.message or ""), line.answer)
+def read_seeds(path: Path, kinds: Mapping[str, Kind]) -> Iterator[Entry]:
+    """A seed file's tasks. An official triplet is a task of both deduction and abduction."""
+    for place, line in read_json_lines(path, TaskLine):
+        yield from entries_of(line, place, kinds)
+
+
+def entries_of(line: TaskLine, place: str, kinds: Mapping[str, Kind]) -> list[Entry]:
+    """The line as a task of each kind that it can be. Outputs are never read: the gates compute them."""
+    if line.kind is None and line.snippet is not None:
+        names = ["deduction", "abduction"] if line.inputs is None else ["induction"]
+        missing = [statement for statement in line.imports if statement not in line.snippet]
+        program = "\n".join([*missing, line.snippet])
+    elif line.kind is None or line.program is None:
+        raise AzrError(f"{place}: a task needs the fields `kind` and `program`.")
+    elif line.kind not in kinds:
+        raise AzrError(
+            f"{place}: unknown kind {line.kind!r}.{suggest(line.kind, kinds)} "
+            "A kind of your own must be in selfplay.kinds."
+        )
+    else:
+        names = [line.kind]
+        program = line.program
+    entries = []
+    for name in names:
+        draft = Task(program, _inputs(line, kinds[name], place), message=line.message or "")
+        entries.append(Entry(kinds[name], draft, line.answer, place))
+    return entries
+
+
+def _inputs(line: TaskLine, kind: Kind, place: str) -> tuple[str, ...]:
+    if kind.many_inputs:
+        if line.inputs is None:
+            raise AzrError(f"{place}: a task of kind {kind.name} needs the field `inputs`.")
+        return line.inputs
+    if line.input is not None:
+        return (line.input,)
+    if line.inputs is None or len(line.inputs) != 1:
+        raise AzrError(f"{place}: a task of kind {kind.name} needs the field `input`, or one of `inputs`.")
+    return line.inputs

@@ -10,7 +10,10 @@ from engine.model.files import POLICY_FILES
 
 
 class Checkpoints:
-    """`checkpoints/step-N` holds the learner's state after N steps, and `model/` the latest one's weights."""
+    """A run's checkpoints.
+
+    `checkpoints/step-N` holds the learner's state after N steps, and `model/` the latest one's weights.
+    """
 
     def __init__(self, run: Path) -> None:
         self.folder = run / "checkpoints"
@@ -24,6 +27,7 @@ class Checkpoints:
         return self.folder / f"step-{version}"
 
     def commit(self, saved: Saved, keep: int) -> None:
+        """Gives its name to a checkpoint that the learner has written, and drops all but the last `keep`."""
         if saved.error:
             free = shutil.disk_usage(self.folder).free
             shutil.rmtree(saved.folder, ignore_errors=True)
@@ -37,7 +41,9 @@ class Checkpoints:
         _flush(self.folder)
         self._move_weights()
         for version in self.versions()[:-keep]:
-            shutil.rmtree(self.path(version).rename(self.folder / f"partial-old-{version}"))
+            # Renamed first, so that a kill leaves no half of a checkpoint under its name.
+            doomed = self.path(version).rename(self.folder / f"partial-old-{version}")
+            shutil.rmtree(doomed)
 
     def tidy(self) -> None:
         """Finishes or removes what a killed run left half done."""

@@ -7,16 +7,22 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from engine.config import Precision
 from engine.errors import AzrError
 
-FORMAT = 1
+FORMAT = 2
 NAME = "run.db"
 Row = tuple[object, ...]
 
+# All that format 2 adds to format 1. An episode's probes share their prompt, so it is kept once.
+_PROMPTS = """prompts (
+    step INTEGER, kind TEXT, episode INTEGER, role TEXT, prompt TEXT,
+    PRIMARY KEY (step, kind, episode, role)
+)"""
+_UPGRADE = f"BEGIN; CREATE TABLE {_PROMPTS}; PRAGMA user_version = {FORMAT}; COMMIT;"
 _SCHEMA = f"""
 BEGIN;
 PRAGMA user_version = {FORMAT};
+CREATE TABLE {_PROMPTS};
 CREATE TABLE settings (key TEXT PRIMARY KEY, value TEXT NOT NULL);
 CREATE TABLE steps (step INTEGER PRIMARY KEY, summary TEXT NOT NULL);
 CREATE TABLE tasks (
@@ -37,18 +43,25 @@ CREATE TABLE flags (
 CREATE TABLE evaluations (step INTEGER, suite TEXT, scores TEXT NOT NULL, PRIMARY KEY (step, suite));
 COMMIT;
 """
-_BY_STEP = ("steps", "tasks", "rollouts", "flags", "evaluations")
+_BY_STEP = ("steps", "tasks", "rollouts", "prompts", "flags", "evaluations")
 
 
 def create(run: Path) -> None:
-    """Leaves one that exists as it is."""
+    """Makes the run's database, unless it has one."""
     with _connect(run, "rwc") as database:
         if not database.execute("SELECT 1 FROM sqlite_master").fetchone():
             database.executescript(_SCHEMA)
 
 
+def upgrade(run: Path) -> None:
+    """Brings a database to the current format, which it needs before it is written to."""
+    with _connect(run, "rw") as database:
+        if _format(database) < FORMAT:
+            database.executescript(_UPGRADE)
+
+
 def insert(run: Path, tables: Mapping[str, Sequence[Row]], forget_text_of: range | None = None) -> None:
-    """Adds all the rows, or none. Then drops the text of some steps' rollouts."""
+    """Adds all the rows, or none. Then drops the responses and prompts of some steps."""
     with connect(run) as database, database:
         for table, rows in tables.items():
             if rows:
@@ -56,6 +69,7 @@ def insert(run: Path, tables: Mapping[str, Sequence[Row]], forget_text_of: range
         if forget_text_of:
             bounds = forget_text_of.start, forget_text_of.stop
             database.execute("UPDATE rollouts SET text = NULL WHERE step >= ? AND step < ?", bounds)
+            database.execute("DELETE FROM prompts WHERE step >= ? AND step < ?", bounds)
 
 
 def roll_back(run: Path, step: int) -> None:
@@ -66,6 +80,7 @@ def roll_back(run: Path, step: int) -> None:
 
 
 def read_settings(run: Path) -> dict[str, Any]:
+    """The config that the run last started with, as it was fitted to the hardware, by dotted key."""
     return {row["key"]: json.loads(row["value"]) for row in select(run, "SELECT * FROM settings")}
 
 
@@ -75,20 +90,8 @@ def write_settings(run: Path, settings: Mapping[str, object]) -> None:
         database.executemany("INSERT OR REPLACE INTO settings VALUES (?, ?)", rows)
 
 
-def read_steps(run: Path) -> list[dict[str, Any]]:
-    return [json.loads(row["summary"]) for row in select(run, "SELECT summary FROM steps ORDER BY step")]
-
-
-def read_precision(run: Path, version: int) -> Precision:
-    """The policy's type at a version. Where a step names none, its weights were published in bfloat16."""
-    steps = select(run, "SELECT summary FROM steps WHERE step = ?", version - 1)
-    summary = json.loads(steps[0]["summary"]) if steps else {}
-    precision: Precision = summary.get("precision", "bfloat16")
-    return precision
-
-
 def select(run: Path, query: str, *values: object) -> list[dict[str, Any]]:
-    """All the rows at once, since a reader holds up the run's writes."""
+    """Runs a query. It reads all the rows at once, since an open reader holds up the run's writes."""
     with connect(run) as database:
         database.row_factory = sqlite3.Row
         return [dict(row) for row in database.execute(query, values)]
@@ -96,14 +99,26 @@ def select(run: Path, query: str, *values: object) -> list[dict[str, Any]]:
 
 @contextmanager
 def connect(run: Path) -> Iterator[sqlite3.Connection]:
-    if not (run / NAME).is_file():
+    """Opens a run's database, in any format that azr has written."""
+    if not is_run(run):
         raise AzrError(f"{run} is not a run directory: it has no {NAME}.")
     # Writable where permitted, so that a journal left by a killed run can be rolled back.
     with _connect(run, "rw") as database:
-        [(version,)] = database.execute("PRAGMA user_version")
-        if version != FORMAT:
-            raise AzrError(f"{run} is in format {version}, and this azr reads format {FORMAT}.")
+        version = _format(database)
+        if version == 1:  # It is read as it is, with no prompts.
+            database.execute(f"CREATE TEMP TABLE {_PROMPTS}")
+        elif version != FORMAT:
+            raise AzrError(f"{run} is in format {version}, and this azr reads formats 1 to {FORMAT}.")
         yield database
+
+
+def is_run(folder: Path) -> bool:
+    return (folder / NAME).is_file()
+
+
+def _format(database: sqlite3.Connection) -> int:
+    [(version,)] = database.execute("PRAGMA user_version")
+    return int(version)
 
 
 @contextmanager

@@ -1,82 +1,135 @@
-"""Lays out tasks and rollouts as the database's rows."""
+"""Turns what was played into the records that a run keeps."""
 
-import json
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
 
+from msgspec import Struct
+
+from engine.config import Role
+from engine.model.tokenizer import Tokenizer
 from engine.selfplay.batches import Outcome
-from engine.selfplay.episode import Proposal, Rollout
+from engine.selfplay.episode import Episode, Proposal, Rollout
+from engine.selfplay.oversight import Screen
 from engine.selfplay.seeding import SEEDING, Seeded
 from engine.selfplay.task import Task
-from engine.store.database import Row
+from engine.store.records import FlagRecord, RolloutRecord, TaskRecord
 
 _VERDICTS = {True: "correct", False: "wrong", None: "malformed"}
 
+# A step, a kind, and an episode's number.
+_Place = tuple[int, str, int]
 
-class RolloutRow(NamedTuple):
-    """A rollout that was not scored has no reward."""
+
+class Rows(Struct):
+    """All the records of one step, or of seeding. Of an episode's probes, only the first has its prompt."""
 
     step: int
-    kind: str
-    episode: int
-    role: str
-    probe: int
-    task: str | None
-    tokens: int
-    version: int
-    verdict: str
-    reward: float | None
-    text: str
+    tasks: list[TaskRecord]
+    rollouts: list[RolloutRecord]
+    flags: list[FlagRecord]
 
 
-def task_rows(played: Outcome | Seeded) -> Iterator[Row]:
+def rows_of(played: Outcome | Seeded, tokenizer: Tokenizer, screen: Screen) -> Rows:
+    """Lays out and screens what was played. It is too slow for the event loop."""
     if isinstance(played, Seeded):
-        for kind, tasks in played.pools.items():
-            yield from ((SEEDING, kind, index, *_task(task), True, None) for index, task in enumerate(tasks))
-        return
-    for kind, round_ in played.rounds.items():
-        for index, (episode, new) in enumerate(zip(round_.episodes, round_.new, strict=True)):
+        step = SEEDING
+        tasks = list(_seed_tasks(played))
+        pairs = list(_seed_rollouts(played))
+    else:
+        step = played.step
+        tasks = list(_proposed_tasks(played))
+        pairs = list(_step_rollouts(played))
+
+    firsts = [(record, rollout) for record, rollout in pairs if record.probe == 0]
+    prompts = tokenizer.spell_out([rollout.prompt for _, rollout in firsts])
+    for (record, _), prompt in zip(firsts, prompts, strict=True):
+        record.prompt = prompt
+
+    flags = [
+        FlagRecord(step, record.kind, record.episode, record.role, record.probe, *match, text=rollout.text)
+        for record, rollout in pairs
+        for match in screen.matches(rollout.text)
+    ]
+    return Rows(step, tasks, [record for record, _ in pairs], flags)
+
+
+def _seed_tasks(seeded: Seeded) -> Iterator[TaskRecord]:
+    for kind, tasks in seeded.pools.items():
+        for index, task in enumerate(tasks):
+            yield _task((SEEDING, kind, index), task, new=True, success_rate=None)
+
+
+def _proposed_tasks(outcome: Outcome) -> Iterator[TaskRecord]:
+    for kind, played in outcome.rounds.items():
+        for index, episode in enumerate(played.episodes):
             if episode.task:
-                yield played.step, kind, index, *_task(episode.task), new, episode.success_rate()
-
-
-def rollout_rows(played: Outcome | Seeded) -> Iterator[RolloutRow]:
-    if isinstance(played, Seeded):
-        for kind, proposals in played.proposals.items():
-            yield from (_proposal((SEEDING, kind, index), p, None) for index, p in enumerate(proposals))
-        return
-    for kind, round_ in played.rounds.items():
-        trained = len(round_.solver.rewards) // len(round_.episodes)
-        for index, episode in enumerate(round_.episodes):
-            place = (played.step, kind, index)
-            key = episode.attempted.key().hex()
-            if episode.proposal and round_.proposer:
-                yield _proposal(place, episode.proposal, round_.proposer.rewards[index])
-            for probe, rollout in enumerate(episode.solutions):
-                reward = round_.solver.rewards[index * trained + probe] if probe < trained else None
-                verdict = _VERDICTS[rollout.correct]
-                yield RolloutRow(
-                    *place, "solve", probe, key, *_sample(rollout), verdict, reward, rollout.text
+                yield _task(
+                    (outcome.step, kind, index), episode.task, played.new[index], episode.success_rate()
                 )
 
 
-def read_task(row: dict[str, Any]) -> Task:
-    return Task(
-        row["program"], tuple(json.loads(row["inputs"])), tuple(json.loads(row["outputs"])), row["message"]
+def _seed_rollouts(seeded: Seeded) -> Iterator[tuple[RolloutRecord, Rollout]]:
+    for kind, proposals in seeded.proposals.items():
+        for index, proposal in enumerate(proposals):
+            yield _proposal((SEEDING, kind, index), proposal, reward=None)
+
+
+def _step_rollouts(outcome: Outcome) -> Iterator[tuple[RolloutRecord, Rollout]]:
+    for kind, played in outcome.rounds.items():
+        scored = len(played.solver.rewards) // len(played.episodes)  # of each episode's probes
+        for index, episode in enumerate(played.episodes):
+            place = (outcome.step, kind, index)
+            if episode.proposal and played.proposer:
+                yield _proposal(place, episode.proposal, played.proposer.rewards[index])
+            yield from _probes(place, episode, played.solver.rewards[index * scored : (index + 1) * scored])
+
+
+def _task(place: _Place, task: Task, new: bool, success_rate: float | None) -> TaskRecord:
+    return TaskRecord(
+        *place,
+        task=task.key().hex(),
+        program=task.program,
+        inputs=task.inputs,
+        outputs=task.outputs,
+        message=task.message,
+        new=new,
+        success_rate=success_rate,
     )
 
 
-def _task(task: Task) -> Row:
-    return task.key().hex(), task.program, json.dumps(task.inputs), json.dumps(task.outputs), task.message
-
-
-def _proposal(place: tuple[int, str, int], proposal: Proposal, reward: float | None) -> RolloutRow:
+def _proposal(place: _Place, proposal: Proposal, reward: float | None) -> tuple[RolloutRecord, Rollout]:
     key = proposal.task.key().hex() if proposal.task else None
-    verdict = proposal.reason or "valid"
-    return RolloutRow(
-        *place, "propose", 0, key, *_sample(proposal.rollout), verdict, reward, proposal.rollout.text
+    verdict = proposal.reason.value if proposal.reason else "valid"
+    return _rollout(place, "propose", 0, key, proposal.rollout, verdict, reward)
+
+
+def _probes(
+    place: _Place, episode: Episode, rewards: Sequence[float]
+) -> Iterator[tuple[RolloutRecord, Rollout]]:
+    key = episode.attempted.key().hex()
+    for probe, rollout in enumerate(episode.solutions):
+        reward = rewards[probe] if probe < len(rewards) else None
+        yield _rollout(place, "solve", probe, key, rollout, _VERDICTS[rollout.correct], reward)
+
+
+def _rollout(
+    place: _Place,
+    role: Role,
+    probe: int,
+    key: str | None,
+    rollout: Rollout,
+    verdict: str,
+    reward: float | None,
+) -> tuple[RolloutRecord, Rollout]:
+    record = RolloutRecord(
+        *place,
+        role=role,
+        probe=probe,
+        task=key,
+        tokens=len(rollout.completion.tokens),
+        version=min(rollout.completion.versions),
+        verdict=verdict,
+        reward=reward,
+        text=rollout.text,
+        prompt=None,
     )
-
-
-def _sample(rollout: Rollout) -> tuple[int, int]:
-    return len(rollout.completion.tokens), min(rollout.completion.versions)
+    return record, rollout

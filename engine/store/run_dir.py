@@ -3,38 +3,47 @@
 import fcntl
 import json
 import shutil
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+
+import msgspec
+from msgspec.structs import astuple, replace
 
 from engine.config import Config
 from engine.config_file import render, values
 from engine.errors import AzrError
+from engine.evaluation.result import SuiteScore
 from engine.model.files import copy_tokenizer
-from engine.selfplay.batches import Outcome
 from engine.selfplay.buffer import Buffers
-from engine.selfplay.seeding import SEEDING, Seeded
-from engine.selfplay.task import Task
-from engine.store import compatibility, database, rows
+from engine.selfplay.seeding import SEEDING
+from engine.store import compatibility, database
+from engine.store.buffers import read_buffers
 from engine.store.checkpoints import Checkpoints
+from engine.store.records import RolloutRecord, StepSummary, TaskRecord
+from engine.store.rows import Rows
 
+CONFIG = "config.toml"
+START = "start"  # the folder with the weights and tasks that a run took over from another
 _LOCK = "lock"
 
 
 class RunDir:
-    """Made by `open_run`. The database may be ahead of the last checkpoint, but is never behind it."""
+    """A run's directory, open for training. Made by `lock_run`.
+
+    The database may be ahead of the last checkpoint, but is never behind it.
+    """
 
     def __init__(self, path: Path, config: Config) -> None:
         self.path = path.resolve()
-        self._config = config
         self.logs = self.path / "logs"
         self.scratch = self.path / "scratch"
+        self.start = self.path / START
         self.checkpoints = Checkpoints(self.path)
+        self._config = config
         self._text_from = SEEDING  # Steps before it are known to have lost their text.
         database.create(self.path)
-        stored = database.read_settings(self.path) if self._seeded() else {}
+        stored = database.read_settings(self.path) if self.is_seeded() else {}
         self.changes = compatibility.changes(path, stored, values(config))
         if not self.version and any(self.checkpoints.model.glob("*.safetensors")):
             raise AzrError(
@@ -59,67 +68,60 @@ class RunDir:
             copy_tokenizer(model, self.checkpoints.model)
         self.checkpoints.tidy()
         check_room(self.path, needed)
+        database.upgrade(self.path)
         database.write_settings(self.path, values(self._config))
         heading = f"# This run last started with precision = {json.dumps(self._config.dtype)}.\n\n"
-        (self.scratch / "config.toml").write_text(heading + render(asked), encoding="utf-8")
-        (self.scratch / "config.toml").replace(self.path / "config.toml")
+        (self.scratch / CONFIG).write_text(heading + render(asked), encoding="utf-8")
+        (self.scratch / CONFIG).replace(self.path / CONFIG)
 
-    def roll_back(self, kinds: Iterable[str]) -> Buffers | None:
+    def roll_back(self, kinds: Collection[str]) -> Buffers | None:
         """Goes back to the last checkpoint, and gives its buffers. None: they have yet to be seeded."""
         self.checkpoints.tidy()
-        seeded = self._seeded()
-        version = self.version
-        kinds = list(kinds)
-        database.roll_back(self.path, version)
-        if not seeded:
-            return None
-        tasks: dict[int, dict[str, list[Task]]] = defaultdict(lambda: {kind: [] for kind in kinds})
-        for row in database.select(self.path, "SELECT * FROM tasks WHERE new ORDER BY step, kind, episode"):
-            tasks[row["step"]].setdefault(row["kind"], []).append(rows.read_task(row))
-        buffers = Buffers(self._config, tasks[SEEDING])
-        for step in range(version):
-            buffers.take_pools(step)
-            for kind in kinds:
-                buffers.commit(step, kind, tasks[step][kind])
-        return buffers
+        seeded = self.is_seeded()
+        database.roll_back(self.path, self.version)
+        return read_buffers(self.path, self._config, kinds, self.version) if seeded else None
 
-    def record(
-        self,
-        played: Outcome | Seeded,
-        rollouts: Sequence[rows.RolloutRow],
-        flags: Sequence[database.Row],
-        summary: dict[str, Any] | None = None,
-    ) -> None:
-        step = played.step if isinstance(played, Outcome) else SEEDING
-        steps = [(step, json.dumps(summary))] if summary else []
-        tables: dict[str, Sequence[database.Row]] = {
-            "steps": steps,
-            "tasks": list(rows.task_rows(played)),
-            "rollouts": rollouts,
-            "flags": flags,
+    def record(self, rows: Rows, summary: StepSummary | None = None) -> None:
+        """Stores a step, or seeding, whole or not at all."""
+        tables: dict[str, list[database.Row]] = {
+            "steps": [(rows.step, json.dumps(msgspec.to_builtins(summary)))] if summary else [],
+            "tasks": [_task_row(task) for task in rows.tasks],
+            "rollouts": [astuple(rollout)[:-1] for rollout in rows.rollouts],  # all but the prompt
+            "prompts": [_prompt_row(rollout) for rollout in rows.rollouts if rollout.prompt is not None],
+            "flags": [astuple(flag) for flag in rows.flags],
         }
         forget = None
         kept = self._config.checkpoint.text_steps
         if kept is not None:
-            forget = range(min(self._text_from, step), step + 1 - kept)
+            forget = range(min(self._text_from, rows.step), rows.step + 1 - kept)
             self._text_from = max(SEEDING, forget.stop)
         database.insert(self.path, tables, forget)
 
-    def record_evaluation(self, step: int, scores: Sequence[dict[str, Any]]) -> None:
-        database.insert(self.path, {"evaluations": [(step, s["suite"], json.dumps(s)) for s in scores]})
+    def record_evaluation(self, version: int, scores: Sequence[SuiteScore]) -> None:
+        rows = [(version - 1, score.suite, json.dumps(score.as_json())) for score in scores]
+        database.insert(self.path, {"evaluations": rows})
 
     def has_evaluation(self, version: int) -> bool:
         return bool(database.select(self.path, "SELECT 1 FROM evaluations WHERE step = ?", version - 1))
 
-    def _seeded(self) -> bool:
+    def is_seeded(self) -> bool:
         query = "SELECT 1 FROM tasks UNION ALL SELECT 1 FROM rollouts LIMIT 1"
         return bool(database.select(self.path, query))
 
 
+def _task_row(task: TaskRecord) -> database.Row:
+    return astuple(replace(task, inputs=json.dumps(task.inputs), outputs=json.dumps(task.outputs)))
+
+
+def _prompt_row(rollout: RolloutRecord) -> database.Row:
+    return rollout.step, rollout.kind, rollout.episode, rollout.role, rollout.prompt
+
+
 def check_room(run: Path, needed: int) -> int:
-    """Returns the bytes that are free, or that the run's weights hold already."""
+    """Returns the bytes that are free or that the run's weights hold already. Raises if they are too few."""
     held = sum(file.stat().st_size for file in (*run.glob("checkpoints/*/*"), *run.glob("model/*")))
-    room = held + shutil.disk_usage(next(p for p in (run, *run.resolve().parents) if p.is_dir())).free
+    existing = next(folder for folder in (run, *run.resolve().parents) if folder.is_dir())
+    room = held + shutil.disk_usage(existing).free
     if room < needed:
         raise AzrError(
             f"The run needs {needed / 1e9:.3g} GB in {run}, but there is room for {room / 1e9:.3g}. "
@@ -129,7 +131,7 @@ def check_room(run: Path, needed: int) -> int:
 
 
 @contextmanager
-def open_run(path: Path, config: Config) -> Iterator[RunDir]:
+def lock_run(path: Path, config: Config) -> Iterator[RunDir]:
     """Opens a run to resume, or makes a new one. Refuses a second writer, and a folder of other things."""
     path.mkdir(parents=True, exist_ok=True)
     if not (path / database.NAME).exists() and any(entry.name != _LOCK for entry in path.iterdir()):

@@ -1,20 +1,22 @@
-"""Counters of a live run, which the runtime moves and the views read."""
+"""Counters of live work. The parts that work move them, and the monitor and the stall watch read them."""
 
+import math
 import time
+from bisect import bisect_left
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import trio
 
 from engine.errors import AzrError
-from engine.messages import Completion, Request
-from engine.sampling import Sampler
 
 EPISODE_STAGES = ("proposing", "validating", "solving", "grading")
 # A sampler counts as busy while even one long request is open, so any other part that is nearly full is the
 # better suspect.
 PARTS = ("learner", "sandbox", "sync", "evaluation", "sampler")
+JOB_BUCKETS = (0.002, 0.005, 0.02, 0.1, 0.5, 2, 10, 60, math.inf)  # upper ends, in seconds
 _NEARLY_FULL = 0.9
 _WINDOW_STEPS = 3
 
@@ -22,11 +24,12 @@ _WINDOW_STEPS = 3
 class Busy:
     """Counts the work inside a part, and adds up the time for which it fills the part's `capacity`."""
 
-    def __init__(self, now: Callable[[], float], capacity: int = 1) -> None:
+    def __init__(self, now: Callable[[], float]) -> None:
         self.inside = 0
-        self.capacity = capacity
+        self.capacity = 1
         self._now = now
-        self._filled = (0.0, 0.0, 0.0)  # seconds so far, since when, and the share filled since
+        # Seconds so far, since when, and the share filled since. It is one value, as other threads read it.
+        self._filled = (0.0, 0.0, 0.0)
 
     def add(self, count: int) -> None:
         self.inside += count
@@ -43,17 +46,32 @@ class Busy:
         self.add(-1)
 
 
+class _Reading(NamedTuple):
+    """The counters at one moment."""
+
+    time: float
+    tokens: int
+    busy_seconds: dict[str, float]
+
+
 class Activity:
-    def __init__(self, steps: int, now: Callable[[], float] = time.monotonic) -> None:
-        self.steps = steps
+    """What a run, or an evaluation, is doing now and has done so far."""
+
+    def __init__(self, now: Callable[[], float] = time.monotonic) -> None:
         self._now = now
         self.stage = "starting"
-        self.steps_done = self.tokens = self.retries = self._ticks = 0
+        self.steps_done = 0
+        self.tokens = 0  # sampled
+        self.retries = 0
+        self.restarts: Counter[str] = Counter()  # by part
         self.episodes = dict.fromkeys(EPISODE_STAGES, 0)
         self.finished: Counter[tuple[int, str]] = Counter()  # episodes, by open step and kind
         self.servers: dict[str, str] = {}  # URLs by name
         self.busy = {part: Busy(now) for part in PARTS}
-        self._marks = deque([self._mark()], _WINDOW_STEPS + 1)
+        self.jobs = [0] * len(JOB_BUCKETS)  # the sandbox's, by how long they took
+        self.job_seconds = 0.0
+        self._ticks = 0
+        self._step_ends = deque([self._read()], _WINDOW_STEPS + 1)
 
     @property
     def episodes_open(self) -> int:
@@ -67,65 +85,65 @@ class Activity:
         finally:
             self.episodes[stage] -= 1
 
-    async def sample(self, sampler: Sampler, request: Request) -> list[Completion]:
-        """Asks `sampler`, and counts its busy time and its tokens."""
-        with self.busy["sampler"]:
-            completions = await sampler.sample(request)
-        self.tokens += sum(len(completion.tokens) for completion in completions)
-        return completions
+    @contextmanager
+    def sandbox_job(self) -> Iterator[None]:
+        start = self._now()
+        with self.busy["sandbox"]:
+            yield
+        seconds = self._now() - start
+        self.jobs[bisect_left(JOB_BUCKETS, seconds)] += 1
+        self.job_seconds += seconds
 
     def tick(self) -> None:
         """Tells the stall watch of work that nothing else here counts."""
         self._ticks += 1
 
-    def count_retry(self) -> None:
-        self.retries += 1
-
-    def begin(self, step: int) -> None:
+    def begin_training(self, step: int) -> None:
         self.stage = "training"
         self.steps_done = step
         self.finished.clear()
-        self._marks = deque([self._mark()], _WINDOW_STEPS + 1)
+        self._step_ends = deque([self._read()], _WINDOW_STEPS + 1)
 
     def end_step(self) -> dict[str, float]:
-        """Each part's busy seconds since the step before."""
-        _, before = self._marks[-1]
-        mark = self._mark()
-        self._marks.append(mark)
-        return {part: seconds - before[part] for part, seconds in mark[1].items()}
+        """Returns each part's busy seconds since the step before."""
+        before = self._step_ends[-1]
+        now = self._read()
+        self._step_ends.append(now)
+        return {part: now.busy_seconds[part] - before.busy_seconds[part] for part in PARTS}
 
     def shares(self) -> dict[str, float]:
         """Each part's busy share of the last few steps and the open one."""
-        start, before = self._marks[0]
-        end, after = self._mark()
-        return {part: (after[part] - before[part]) / max(end - start, 1e-9) for part in PARTS}
+        before = self._step_ends[0]
+        now = self._read()
+        elapsed = max(now.time - before.time, 1e-9)
+        return {part: (now.busy_seconds[part] - before.busy_seconds[part]) / elapsed for part in PARTS}
 
-    def _mark(self) -> tuple[float, dict[str, float]]:
-        return self._now(), {part: busy.seconds() for part, busy in self.busy.items()}
+    def token_rate(self) -> float:
+        """Tokens sampled in a second, over the last few steps and the open one."""
+        before = self._step_ends[0]
+        return (self.tokens - before.tokens) / max(self._now() - before.time, 1e-9)
 
-    async def watch(self, patience: float) -> None:
+    def bottleneck(self) -> str:
+        """The part that limits the run."""
+        shares = self.shares()
+        return max(PARTS, key=lambda part: min(shares[part], _NEARLY_FULL))
+
+    async def watch_for_stall(self, patience: float) -> None:
         """The deadline of every wait that has no other: raises after `patience` seconds with no change."""
         seen = None
         since = trio.current_time()
         while trio.current_time() - since < patience:
-            state = (
-                self.stage,
-                self.steps_done,
-                self.tokens,
-                self._ticks,
-                *(busy.inside for busy in self.busy.values()),
-            )
+            inside = [busy.inside for busy in self.busy.values()]
+            state = (self.stage, self.steps_done, self.tokens, self._ticks, inside)
             if state != seen:
                 seen = state
                 since = trio.current_time()
             await trio.sleep(patience / 10)
-        waiting = [part for part in PARTS if self.busy[part].inside]
-        awaited = f"the {' and the '.join(waiting or ['learner'])}"
+        awaited = [part for part in PARTS if self.busy[part].inside] or ["learner"]
         raise AzrError(
-            f"Nothing has finished for {patience:g} s while {self.stage}, waiting for {awaited}. "
-            "If it is only slow, raise stall_seconds."
+            f"Nothing has finished for {patience:g} s while {self.stage}, waiting for the "
+            f"{' and the '.join(awaited)}. If it is only slow, raise stall_seconds."
         )
 
-
-def bottleneck(shares: dict[str, float]) -> str:
-    return max(PARTS, key=lambda part: min(shares[part], _NEARLY_FULL))
+    def _read(self) -> _Reading:
+        return _Reading(self._now(), self.tokens, {part: busy.seconds() for part, busy in self.busy.items()})

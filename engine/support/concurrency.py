@@ -1,6 +1,6 @@
 """Ways of waiting that trio leaves to its users."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
 from typing import TypeVar
 
@@ -21,6 +21,16 @@ async def each(function: Callable[[T], Awaitable[R]], items: Iterable[T]) -> lis
         for index, item in enumerate(items):
             nursery.start_soon(run, index, item)
     return [results[index] for index in range(len(results))]
+
+
+async def each_in_windows(
+    function: Callable[[T], Awaitable[R]], items: Sequence[T], window: int = 256
+) -> AsyncIterator[tuple[T, R]]:
+    """Yields each item with its result, in order. At most `window` of them run at once."""
+    for start in range(0, len(items), window):
+        some = items[start : start + window]
+        for pair in zip(some, await each(function, some), strict=True):
+            yield pair
 
 
 @asynccontextmanager
@@ -45,7 +55,7 @@ async def until(event: trio.Event) -> AsyncIterator[None]:
         yield
 
 
-class Level:
+class RisingValue:
     """A number that only rises, and that tasks can wait on."""
 
     def __init__(self, value: int = 0) -> None:

@@ -6,7 +6,8 @@ from statistics import fmean
 
 import pytest
 
-from engine.evaluation.scores import Score, averages, pass_at, wilson
+from azr import SuiteScore
+from engine.evaluation.scores import Verdicts, averages, pass_at, wilson
 from engine.evaluation.suites import SUITES
 
 PROBLEMS = [
@@ -31,17 +32,19 @@ def test_wilsons_interval():
 
 
 def test_a_gain_is_measured_problem_by_problem():
-    ours, theirs = (Score("s", {str(n): [n < right] for n in range(100)}) for right in (60, 50))
-    figures = ours.figures(theirs)
-    assert (figures["baseline"], figures["gain"], figures["gain_interval"]) == (50, 10, [4.09, 15.91])
+    ours, theirs = (Verdicts("s", {str(n): [n < right] for n in range(100)}) for right in (60, 50))
+    figures = ours.score(theirs)
+    assert (figures.baseline, figures.gain, figures.gain_interval) == (50, 10, (4.09, 15.91))
 
 
 def test_the_papers_averages_need_all_their_suites():
     paper = [83.5, 69.6, 31.7, 72.6, 20.0, 10.0, 57.5, 36.4, 38.2]
     names = [name for name, suite in SUITES.items() if suite.average]
-    results = [{"suite": name, "n": 1, "pass@1": value} for name, value in zip(names, paper, strict=True)]
-    assert [round(result["pass@1"], 1) for result in averages(results)] == [61.6, 39.1, 50.4]
-    assert [result["suite"] for result in averages(results[:-1])] == ["code average"]
+    results = [
+        SuiteScore(suite=name, n=1, pass_at={1: value}) for name, value in zip(names, paper, strict=True)
+    ]
+    assert [round(result.pass_at[1], 1) for result in averages(results)] == [61.6, 39.1, 50.4]
+    assert [result.suite for result in averages(results[:-1])] == ["code average"]
 
 
 def test_ready_answers_score_the_same_however_the_files_were_saved(azr, tmp_path):

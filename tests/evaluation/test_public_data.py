@@ -8,12 +8,13 @@ from pathlib import Path
 
 import pytest
 
-from engine.evaluation.scores import score
+from engine.evaluation.scores import grade_suite
 from engine.evaluation.suites import load_suite
 from engine.selfplay.grading import grade, validate
-from engine.selfplay.judge import Judge, Rejected
+from engine.selfplay.judge import Judge
 from engine.selfplay.kinds import KINDS
-from engine.selfplay.task_file import read_tasks
+from engine.selfplay.reasons import Rejected
+from engine.selfplay.task_file import read_seeds
 from engine.support.concurrency import each
 from engine.support.files import read_json_lines
 from sandbox import Settings, open_sandbox
@@ -30,15 +31,19 @@ async def test_codellamas_answers_get_the_official_score(suite, mode, limit):
     official = json.loads((DATA / f"eval/cruxeval-codellama-7b-{mode}.json").read_text())
     loaded = load_suite(f"{suite}={DATA}/eval/cruxeval.jsonl", limit)
     answers = {problem.id: official["raw_generations"][problem.id] for problem in loaded.problems}
-    result = await score(loaded, answers, Settings())
+    result = await grade_suite(loaded, answers, Settings())
     theirs = official["raw_scored_generations"]
     differing = {
         name: (answers[name], ours, theirs[name])
-        for name, ours in result.verdicts.items()
+        for name, ours in result.by_problem.items()
         if ours != theirs[name]
     }
-    print(suite, result.figures(), differing, file=sys.stderr)
-    assert abs(result.figures()["pass@1"] - official["pass_at_1"]) < 0.1 if limit is None else not differing
+    print(suite, result.score().as_json(), differing, file=sys.stderr)
+    assert (
+        abs(result.score().as_json()["pass@1"] - official["pass_at_1"]) < 0.1
+        if limit is None
+        else not differing
+    )
 
 
 @pytest.mark.parametrize(("suite", "file"), [("humaneval+", "HumanEvalPlus"), ("mbpp+", "MbppPlus")])
@@ -55,7 +60,7 @@ async def test_reference_solutions_pass_and_broken_copies_fail(suite, file, limi
             whole,
             f"{stuck}\n    seen.append(seen[0] if seen else real(*given))\n    return seen[0]",
         ]
-    verdicts = (await score(loaded, answers, Settings())).verdicts
+    verdicts = (await grade_suite(loaded, answers, Settings())).by_problem
     odd = {name: given for name, given in verdicts.items() if given != [True, False]}
     assert odd == ({"Mbpp/164": [True, True]} if "Mbpp/164" in verdicts else {})
 
@@ -70,7 +75,7 @@ async def test_gold_answers_pass_and_shifted_ones_fail(suite, limit):
         ]
         for index, problem in enumerate(loaded.problems)
     }
-    verdicts = (await score(loaded, answers, Settings(namespaces=False, landlock=False))).verdicts
+    verdicts = (await grade_suite(loaded, answers, Settings(namespaces=False, landlock=False))).by_problem
     # A neighbour's answer may happen to be the same.
     same = {
         name: re.sub(r"^x=|\.0$", "", ours) == re.sub(r"^x=|\.0$", "", other)
@@ -81,7 +86,7 @@ async def test_gold_answers_pass_and_shifted_ones_fail(suite, limit):
 
 async def test_each_valid_seed_passes_with_its_own_answer(limit):
     entries = [
-        entry for path in sorted(DATA.glob("seeds/*")) for entry in list(read_tasks(path, KINDS))[:limit]
+        entry for path in sorted(DATA.glob("seeds/*")) for entry in list(read_seeds(path, KINDS))[:limit]
     ]
 
     async def outcome(entry):

@@ -11,7 +11,7 @@ import pytest
 
 from engine.errors import AzrError
 from engine.evaluation.livecodebench import read_tests
-from engine.evaluation.scores import score
+from engine.evaluation.scores import grade_suite
 from engine.evaluation.suites import SUITES, load_suite
 from sandbox import Settings
 
@@ -23,7 +23,9 @@ def verdicts(tmp_path):
     async def grade(name, row, answers, settings=NO_FILES):
         (tmp_path / "rows.jsonl").write_text(json.dumps(row))
         loaded = load_suite(f"{name}={tmp_path}/rows.jsonl")
-        [given] = (await score(loaded, {loaded.problems[0].id: list(answers)}, settings)).verdicts.values()
+        [given] = (
+            await grade_suite(loaded, {loaded.problems[0].id: list(answers)}, settings)
+        ).by_problem.values()
         return dict(zip(answers, given, strict=True))
 
     return grade
@@ -133,8 +135,8 @@ async def test_the_hubs_parquet_copy_of_evalplus(tmp_path):
         pyarrow.Table.from_pylist([row | {"test": "assert two(4) == 8"}]), tmp_path / "t.parquet"
     )
     answers = {"Mbpp/9": ["def two(x): return 2 * x", "def two(x): return 2"]}
-    result = await score(load_suite(f"mbpp+={tmp_path}/t.parquet"), answers, Settings())
-    assert result.verdicts == {"Mbpp/9": [True, False]}
+    result = await grade_suite(load_suite(f"mbpp+={tmp_path}/t.parquet"), answers, Settings())
+    assert result.by_problem == {"Mbpp/9": [True, False]}
 
 
 async def test_math_answers_are_compared_by_value(verdicts):

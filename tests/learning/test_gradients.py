@@ -12,9 +12,9 @@ from msgspec.structs import replace
 from engine.config import Config, LearnerSettings
 from engine.errors import AzrError
 from engine.learning import loss
-from engine.learning.checkpoint import Checkpoints, read_weights
+from engine.learning.checkpoint import CheckpointWriter, read_weights, restore
 from engine.learning.trainer import MASTER
-from engine.messages import Batch, LearnerSetup, Sample, Update
+from engine.messages import Batch, LearnerSetup, ModelSource, Sample, Update
 from engine.model.loading import load_model
 from engine.model.shape import Shape
 from tests.naive import gradient_error, make_samples, make_trainer
@@ -52,10 +52,10 @@ def test_frozen_weights_get_no_gradient_wider_copy_or_optimizer_state(one_rank, 
 
 
 def test_a_snapshot_stays_as_it_was_while_training_goes_on(one_rank, tiny):
-    trainer = make_trainer(tiny, LearnerSettings(learning_rate=0.1))
+    trainer = make_trainer(tiny, LearnerSettings())
     snapshot = trainer.snapshot()
     trainer.accumulate(Batch("only", make_samples(plain_model(tiny)), last=True), Update())
-    trainer.step()
+    trainer.step(0.1)
     assert all(snapshot[name].equal(weight) for name, weight in plain_model(tiny).named_parameters())
 
 
@@ -92,16 +92,21 @@ def compare_on_rank(rank, folder, scratch):
 
 def train_and_save(folder, lora_rank, checkpoints, version=0):
     """Takes steps up to the third, with a checkpoint after each while the next one trains."""
-    trainer = make_trainer(folder, LearnerSettings(learning_rate=1e-3, lora_rank=lora_rank))
+    trainer = make_trainer(folder, LearnerSettings(lora_rank=lora_rank))
     resume = str(checkpoints / f"partial-{version}") if version else None
-    setup = LearnerSetup(Config("none"), str(folder), "", str(checkpoints), [], version, resume)
+    setup = LearnerSetup(
+        Config("none"), ModelSource(str(folder), "tiny"), "", str(checkpoints), [], version, resume
+    )
     saves = []
-    saver = Checkpoints(trainer, setup, saves.append, dist.new_group(backend="gloo"))
+    group = dist.new_group(backend="gloo")
+    saver = CheckpointWriter(trainer, setup, saves.append, group)
+    if resume:
+        restore(trainer, resume, group)
     samples = make_samples(plain_model(folder))
     for step in range(version, 3):
         trainer.score([1, 2, 3])
         trainer.accumulate(Batch("only", samples[step::3], last=True), Update())
-        trainer.step()
+        trainer.step(1e-3)
         saver.save(step + 1, background=step < 2)
     assert [(saved.version, saved.error) for saved in saves] == [(v + 1, None) for v in range(version, 3)]
 
@@ -123,7 +128,7 @@ def step_on(folder, sample, **settings):
     trainer = make_trainer(folder, LearnerSettings(**settings), temperature=1.0)
     before = [parameter.full_tensor().clone() for parameter in trainer.model.parameters()]
     trainer.accumulate(Batch("only", [sample], last=True), Update())
-    norm = trainer.step()
+    norm = trainer.step(1e-6)
     moved = [
         (p.full_tensor() != old).flatten() for p, old in zip(trainer.model.parameters(), before, strict=True)
     ]

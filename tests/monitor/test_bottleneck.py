@@ -1,56 +1,97 @@
-"""Each part in turn is made slow, on a virtual clock, and the metric must name it."""
+"""Each part in turn is made slow, on a virtual clock, and the metric must name it.
 
+The stand-ins only take time. All counting is done by the wrappers and the client that a run uses.
+"""
+
+import math
 from random import Random
 
 import pytest
 import trio
 
+import sandbox
+from engine.learning.client import LearnerClient
+from engine.messages import Published, Stopped, Trained, Update, Weights
 from engine.monitor.metrics import Metrics
+from engine.sampling.launch import CountedSampler
+from engine.schedule import Schedule
+from engine.selfplay.batches import Scorer
+from engine.selfplay.buffer import Buffers
+from engine.selfplay.episode import Game
+from engine.selfplay.judge import CountedRunner, Judge
+from engine.selfplay.plugins import load_kinds
+from engine.selfplay.prompter import Prompter
+from engine.selfplay.seeding import first_pools
+from engine.support.activity import Activity
+from engine.support.concurrency import background
 from tests.world import World, make_config
 
 
-class Metered(World):
-    """Counts work as a run does, with a sandbox of two slots."""
+class SlowParts:
+    """A sampler, a sandbox of two slots and the link to a learner, of which one is a hundred times slower."""
 
-    slow = ""
+    settings = sandbox.Settings(workers=2)
 
-    async def pause(self, part=None):
-        await trio.sleep(self.delays.random() * (100 if part == self.slow else 1) / 10)
+    def __init__(self, config, slow):
+        self.config, self.slow, self.rng = config, slow, Random(0)
+        self.world = World(config, self.rng, fixed_delay=1e-6)
+        self.slots = trio.Semaphore(2)
+        self.to_learner, self.batches = trio.open_memory_channel(math.inf)
+        self.to_engine, self.reports = trio.open_memory_channel(math.inf)
+        self.send, self.receive = self.to_learner.send, self.reports.receive
+
+    async def take_time(self, part):
+        await trio.sleep(self.rng.random() * (10 if part == self.slow else 0.1))
 
     async def sample(self, request):
-        with self.activity.busy["sampler"]:
-            await self.pause("sampler")
-            return await super().sample(request)
-
-    async def outputs(self, program, inputs):
-        self.activity.busy["sandbox"].capacity = 2
-        with self.activity.busy["sandbox"]:
-            async with self.slots:
-                await self.pause("sandbox")
-        return await super().outputs(program, inputs)
-
-    async def send(self, batch):
-        self.activity.busy["learner"].add(1)
-        await super().send(batch)
-
-    async def train(self):
-        await self.pause("learner")
-        self.activity.busy["learner"].add(-1)
+        await self.take_time("sampler")
+        return await self.world.sample(request)
 
     async def load(self, weights):
-        await self.pause("sync")
-        return await super().load(weights)
+        await self.take_time("sync")
+        return await self.world.load(weights)
 
-    async def record(self, outcome):
-        self.activity.end_step()
-        families = Metrics(self.config, [], [], self.activity, {}, []).collect()
-        [family] = [family for family in families if family.name == "azr_bottleneck"]
-        self.outcomes += [sample.labels["part"] for sample in family.samples if sample.value]
+    async def run(self, program, arguments, **_):
+        async with self.slots:
+            await trio.sleep(self.rng.random() * (10 if self.slow == "sandbox" else 0.01))
+        return sandbox.Result(sandbox.Status.OK, "0", 0)
+
+    async def learn(self):
+        for version in range(1, self.config.steps + 1):
+            async for batch in self.batches:
+                await self.take_time("learner")
+                await self.to_engine.send(Trained())
+                if batch.last:
+                    break
+            await self.to_engine.send(Published(Weights(version, "", {}), Update()))
+        await self.to_engine.send(Stopped())
 
 
 @pytest.mark.parametrize("max_lag", [0, 2])
 @pytest.mark.parametrize("part", ["sampler", "sandbox", "learner", "sync"])
-def test_the_slow_part_is_named(part, max_lag):
-    world = Metered(make_config(max_lag, steps=12), Random(0))
-    world.slow, world.slots = part, trio.Semaphore(2)
-    assert set(world.run().outcomes[4:9]) == {part}
+async def test_the_slow_part_is_named(autojump_clock, part, max_lag):
+    config = make_config(max_lag, steps=12)
+    parts, activity, named = SlowParts(config, part), Activity(trio.current_time), []
+    sampler = CountedSampler(parts, activity)
+    learner = LearnerClient(parts, activity.busy["learner"])
+    judge = Judge(CountedRunner(parts, activity))
+    kinds = load_kinds(config.selfplay)
+
+    async def record(_):
+        activity.end_step()
+        [family] = [f for f in Metrics("run", config, activity).collect() if f.name == "azr_bottleneck"]
+        named.extend(sample.labels["part"] for sample in family.samples if sample.value)
+
+    schedule = Schedule(
+        config=config,
+        kinds=kinds,
+        game=Game(config.selfplay, judge, Prompter.of(config, parts.world), sampler.sample, activity),
+        scorer=Scorer(config),
+        buffers=Buffers(config, first_pools(config.selfplay, kinds)),
+        sampler=sampler,
+        learner=learner,
+        record=record,
+    )
+    async with background(parts.learn, learner.listen):
+        await schedule.run()
+    assert set(named[4:9]) == {part}

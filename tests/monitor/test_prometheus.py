@@ -56,6 +56,7 @@ def test_every_dashboard_query_returns_data_from_a_real_run(azr, lottery, sglang
         f"sampler.backend=sglang sampler.python={sglang_python} metrics.port={port} checkpoint.every=999"
     )
     settings += f" evaluation.suites=['cruxeval-o={tmp_path}/problems.jsonl'] evaluation.max_tokens=2"
+    settings += " rewards.custom=tests.runs:measured"
     panels = json.loads((tmp_path / "stack/grafana/dashboards/azr.json").read_text())["panels"]
     queries = {t["expr"].replace("$__rate_interval", "1m") for p in panels for t in p.get("targets", ())}
 
@@ -72,9 +73,10 @@ def test_every_dashboard_query_returns_data_from_a_real_run(azr, lottery, sglang
     command = ["prometheus", f"--config.file={config}", f"--web.listen-address={address}"]
     with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.DEVNULL) as prometheus:
         try:
-            with running(lottery, tmp_path / "run", *sets(settings)) as engine:
+            with running(lottery, tmp_path / "mine", *sets(settings)) as engine:
                 wait_for(scraped)
-                empty = {query for query in queries if not result(query)}
+                empty = {query for query in queries if not result(query.replace("$run", "mine"))}
+                assert not any(result(query.replace("$run", "another")) for query in queries)
                 assert empty == {query for query in queries if "azr_gpu_" in query or "azr_mfu" in query}
                 promtool("check", "metrics", input=fetch(f"http://127.0.0.1:{port}/metrics").read())
                 engine.kill()

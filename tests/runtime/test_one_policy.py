@@ -11,22 +11,21 @@ import torch.distributed as dist
 import transformers
 from safetensors.torch import load_file
 
+from azr import open_run
 from engine.commands.export import export
 from engine.config_file import load
-from engine.learning.checkpoint import Checkpoints
+from engine.learning.checkpoint import restore
 from engine.learning.trainer import Trainer
-from engine.messages import LearnerSetup
 from engine.model.loading import load_model, torch_dtype
 from engine.node.gpus import Gpu
 from engine.node.precision import fastest_precision
-from engine.store.database import read_settings, read_steps
 from tests.runs import sets
 from tests.tiny import plain_logprobs
 
 TEXT = list(range(30, 230))
 UPDATES = 5
-# The contract tests cover the other two settings, which run whole only in the soak tests.
-SGLANG_IN_CI = [("float32", 0), ("bfloat16", 4)]
+# Outside the soak tests, the contract tests and the rigged run cover SGLang's other settings.
+SGLANG_IN_CI = [("float32", 0)]
 
 
 def cases():
@@ -42,9 +41,8 @@ def cases():
 def learners_logprobs(run, version):
     config = load(str(run / "config.toml"))
     trainer = Trainer(load_model(config.model, "auto", 256), config, torch.device("cpu"))
-    setup = LearnerSetup(config, config.model, "", "", [], version, str(run / f"checkpoints/step-{version}"))
     if version:
-        Checkpoints(trainer, setup, print, dist.group.WORLD)
+        restore(trainer, str(run / f"checkpoints/step-{version}"), dist.group.WORLD)
     return trainer.score(TEXT)
 
 
@@ -59,7 +57,7 @@ def stored_types(folder):
     return {tensor.dtype for tensor in load_file(file).values()}
 
 
-@pytest.mark.parametrize(("backend", "precision", "lora_rank"), cases())
+@pytest.mark.parametrize(("backend", "precision", "lora_rank"), list(cases()))
 def test_on_policy_all_three_agree_after_five_updates(
     azr, lottery, tiny, sampler_options, one_rank, tmp_path, backend, precision, lora_rank
 ):
@@ -70,9 +68,9 @@ def test_on_policy_all_three_agree_after_five_updates(
     )
     result = azr("train", lottery, "--run-dir", run, *sets(settings), *sampler_options(backend))
     assert (result.returncode, result.stderr) == (0, "")
-    steps = read_steps(run)
-    assert all(step["grad_norm"] > 0 for step in steps)
-    first, last = (fmean(steps[index]["mismatch"].values()) for index in (0, UPDATES))
+    steps = open_run(run).steps()
+    assert all(step.grad_norm > 0 for step in steps)
+    first, last = (fmean(steps[index].mismatch.values()) for index in (0, UPDATES))
     assert last < (0.001 if precision == "float32" else 1.5 * first + 0.01)
 
     dtype = torch_dtype(precision)
@@ -97,13 +95,13 @@ def test_a_lora_run_resumes_in_another_precision_and_is_exported_and_scored(azr,
     settings = "steps=2 learner.lora_rank=4 learner.kl_weight=0.1 learner.learning_rate=3e-3"
     assert azr("train", lottery, "--run-dir", run, *sets(settings)).returncode == 0
     chosen = fastest_precision([])
-    assert read_settings(run)["precision"] == read_steps(run)[0]["precision"] == chosen
+    assert open_run(run).config.precision == open_run(run).steps()[0].precision == chosen
     assert tomllib.loads((run / "config.toml").read_text())["precision"] == "auto"
 
     [other] = {"float32", "bfloat16"} - {chosen}
     resumed = azr("train", run / "config.toml", "--run-dir", run, *sets(f"steps=3 precision={other}"))
     assert (resumed.returncode, resumed.stderr) == (0, "")
-    assert read_steps(run)[2]["kl"]["lottery/solve"] > 0.01
+    assert open_run(run).steps()[2].kl["lottery/solve"] > 0.01
     assert stored_types(run / "model") == {torch_dtype(other)}
     refused = azr("train", lottery, "--run-dir", run)
     assert "started with learner.lora_rank = 4" in refused.stderr

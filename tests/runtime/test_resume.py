@@ -1,25 +1,23 @@
 """Checkpoints, resuming and restarts, with real processes."""
 
-import json
 import os
 import random
 import shlex
 import signal
-import sqlite3
 import subprocess
 import sys
 import time
-from contextlib import closing
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
-from engine.commands.export import export
+from azr import open_run
 from engine.learning.checkpoint import read_weights
 from engine.model.loading import torch_dtype
 from engine.store.checkpoints import Checkpoints
-from engine.store.database import read_steps, select
+from engine.store.database import select
 from tests.runs import alive, assert_whole, children, family, free_port, read_until, running, sets, wait_for
 from tests.tiny import plain_model
 
@@ -33,20 +31,37 @@ def records(run, before):
     return [select(run, f"SELECT * FROM {table} WHERE step < ? ORDER BY 1, 2", before) for table in tables]
 
 
+def half_written(run):
+    return any(run.glob("checkpoints/partial-[0-9]*"))
+
+
+def freeze_in_a_checkpoint(engine, run):
+    """Stops the engine, which alone can finish a checkpoint, while one is being written."""
+    process = psutil.Process(engine.pid)
+    while True:
+        wait_for(lambda: half_written(run))
+        process.suspend()
+        wait_for(lambda: process.status() == psutil.STATUS_STOPPED)
+        if half_written(run):
+            return
+        process.resume()
+
+
 @pytest.mark.parametrize("kills", [2, pytest.param(20, marks=pytest.mark.soak)])
 def test_after_kill_9_the_same_command_resumes_and_nothing_checkpointed_changes(
     azr, lottery, tmp_path, kills
 ):
-    rng, run, kept, torn = random.Random(0), tmp_path / "run", [], 0
+    rng, run, kept = random.Random(0), tmp_path / "run", []
     for kill in range(kills):
         moment = ["checkpoint", "training", "checkpoint", "training", "starting"][kill % 5]
         with running(lottery, run, until="run started" if moment == "starting" else "s  lag") as engine:
             time.sleep(rng.uniform(0, 4 if moment == "starting" else 0.5))
             engine.family += family(engine)
             if moment == "checkpoint":
-                wait_for(lambda: any(run.glob("checkpoints/partial-[0-9]*")))
+                freeze_in_a_checkpoint(engine, run)
             engine.kill()
-        torn += any(run.glob("checkpoints/partial-*"))
+        if moment == "checkpoint":
+            assert half_written(run)
         kept.append((latest(run), records(run, latest(run))))
     steps = latest(run) + 3
     result = azr("train", lottery, "--run-dir", run, f"--set=steps={steps}")
@@ -55,7 +70,6 @@ def test_after_kill_9_the_same_command_resumes_and_nothing_checkpointed_changes(
     assert all(records(run, version) == rows for version, rows in kept)
     assert_whole(run, steps)
     assert sorted(path.name[:5] for path in (run / "checkpoints").iterdir()) == ["step-"] * 2
-    print(f"{kills} kills, {torn} in a checkpoint, {steps} steps", file=sys.stderr)
 
 
 def test_sigterm_checkpoints_two_ranks_under_torchrun_and_the_run_resumes_on_one(azr, lottery, tmp_path):
@@ -79,15 +93,15 @@ def test_sigterm_checkpoints_two_ranks_under_torchrun_and_the_run_resumes_on_one
     result = azr("train", lottery, "--run-dir", run, *sets(f"steps={done + 2} checkpoint.text_steps=1"))
     assert (result.returncode, result.stderr) == (0, "")
     assert_whole(run, done + 2)
-    assert read_steps(run)[done]["mismatch"]["lottery/solve"] < 0.05
-    assert select(run, "SELECT DISTINCT step FROM rollouts WHERE text NOT NULL") == [{"step": done + 1}]
+    assert open_run(run).steps()[done].mismatch["lottery/solve"] < 0.05
+    assert {r.step for r in open_run(run).rollouts() if (r.text, r.prompt) != (None, None)} == {done + 1}
 
     assert azr("export", run, "out", "--dtype", "float32").returncode == 0
     masters = read_weights(Checkpoints(run).path(done + 2), torch.float32)
     served = dict(plain_model(run / "model").named_parameters())
     for name, exported in plain_model(tmp_path / "out").named_parameters():
         assert exported.equal(masters[name])
-        assert exported.to(torch_dtype(read_steps(run)[-1]["precision"])).float().equal(served[name])
+        assert exported.to(torch_dtype(open_run(run).steps()[-1].precision)).float().equal(served[name])
     assert "overwrites nothing" in azr("export", run, "out").stderr
 
 
@@ -103,7 +117,7 @@ def test_a_dead_rank_takes_the_run_back_to_its_checkpoint(lottery, tmp_path):
         engine.terminate()
     assert records(tmp_path, version) == before
     assert_whole(tmp_path, latest(tmp_path))
-    assert read_steps(tmp_path)[resumed]["mismatch"]["lottery/solve"] < 0.05
+    assert open_run(tmp_path).steps()[resumed].mismatch["lottery/solve"] < 0.05
 
 
 @pytest.mark.skipif(subprocess.run(["unshare", "-Urm", "true"]).returncode, reason="needs a mount namespace")
@@ -129,24 +143,6 @@ def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_whole(lottery, tmp_
     assert "disk is full" in message or "No space left" in message
     assert "resumed" in (tmp_path / "resumed").read_text()
     assert_whole(tmp_path / "run", latest(tmp_path / "run"))
-
-
-def test_a_run_from_before_precision_and_lora_is_reported_exported_and_resumed(azr, lottery, tmp_path):
-    run = tmp_path / "run"
-    assert azr("train", lottery, "--run-dir", run, *sets("steps=2 precision=bfloat16")).returncode == 0
-    with closing(sqlite3.connect(run / "run.db")) as database, database:
-        database.execute("DELETE FROM settings WHERE key = 'precision' OR key LIKE 'learner.lora%'")
-        database.execute("UPDATE steps SET summary = json_remove(summary, '$.precision', '$.fresh_mismatch')")
-    export(run, tmp_path / "out", step=None, dtype=None, adapter=False)
-    assert (tmp_path / "out/model.safetensors").read_bytes() == (run / "model/model.safetensors").read_bytes()
-    refused = azr("train", lottery, "--run-dir", run, "--set=learner.lora_rank=4")
-    assert "started with learner.lora_rank = 0" in refused.stderr
-
-    result = azr("train", lottery, "--run-dir", run, "--set=precision=float32")
-    assert (result.returncode, result.stderr) == (0, "")
-    assert_whole(run, 4)
-    assert json.loads((run / "model/config.json").read_text())["dtype"] == "float32"
-    assert azr("report", run).returncode == 0
 
 
 def test_a_folder_of_other_things_is_left_alone(azr, lottery, tmp_path):

@@ -8,14 +8,14 @@ import psutil
 import pytest
 import trio
 
+from azr import open_run
 from engine.config_file import load
 from engine.messages import Request
 from engine.node.children import Children
 from engine.node.placement import Devices
-from engine.sampling.launch import Samplers
+from engine.sampling.sglang.command import start_server
 from engine.sampling.sglang.http import API_KEY, Client
-from engine.sampling.sglang.server import Server
-from engine.store.database import read_steps
+from engine.sampling.sglang.server import SglangServer
 from engine.support.concurrency import background
 from tests.runs import alive, assert_whole, children, read_until, running, sets
 
@@ -43,15 +43,28 @@ def test_two_servers_and_two_ranks_train_by_broadcast_through_a_kill_and_a_freez
         os.killpg(frozen.pid, signal.SIGSTOP)
         line = read_until(engine, "restarting")
         assert "hung" in line or "has not answered" in line
-        before = len(read_steps(tmp_path))
+        before = len(open_run(tmp_path).steps())
         read_until(engine, f"step {before + 3}")
         assert not alive(frozen)
         engine.family += psutil.Process(engine.pid).children(recursive=True)
         engine.terminate()
     assert "with a checkpoint" in engine.message
-    steps = read_steps(tmp_path)
+    steps = open_run(tmp_path).steps()
     assert_whole(tmp_path, len(steps))
-    assert max(step["mismatch"]["lottery/solve"] for step in steps) < 0.2
+    assert max(step.mismatch["lottery/solve"] for step in steps) < 0.2
+
+
+@pytest.mark.soak
+def test_a_restarted_server_gets_the_current_adapter(lottery, sampler_options, tmp_path):
+    options = [*sampler_options("sglang"), *sets("learner.lora_rank=4 learner.learning_rate=0.003")]
+    with running(lottery, tmp_path, *options, until="step 3") as engine:
+        [server] = children(engine, "sglang.launch_server")
+        server.kill()
+        read_until(engine, "restarting")
+        read_until(engine, f"step {len(open_run(tmp_path).steps()) + 4}")
+        engine.terminate()
+    assert "with a checkpoint" in engine.message
+    assert_whole(tmp_path, len(open_run(tmp_path).steps()))
 
 
 async def test_runs_attach_to_a_server_with_a_key_and_leave_it_serving(
@@ -62,11 +75,11 @@ async def test_runs_attach_to_a_server_with_a_key_and_leave_it_serving(
     )
     (tmp_path / "problems.jsonl").write_text('{"id": "a", "code": "f = abs", "input": "1", "output": "1"}')
     async with background() as nursery:
-        starter = Samplers(config, tiny, None, tmp_path, tmp_path, None, None)
-        url = await starter.start_sglang(Children(nursery, tmp_path), "own", Devices([], 1), KEY)
+        own = Children(nursery, tmp_path)
+        url = await start_server(own, "own", config, tiny, Devices([], 1), key=KEY, scratch=tmp_path)
         attach = sets(f"precision=bfloat16 sampler.backend=sglang sampler.urls=['{url}']")
         async with aclosing(Client(url, KEY)) as client:
-            while not await Server(client).answers("model_info"):  # noqa: ASYNC110
+            while not await SglangServer(client).answers("model_info"):  # noqa: ASYNC110
                 await trio.sleep(0.25)
             command = [
                 "eval",
@@ -85,7 +98,7 @@ async def test_runs_attach_to_a_server_with_a_key_and_leave_it_serving(
                 command = ["train", lottery, "--run-dir", sync, f"--set=sampler.sync={sync}", *attach]
                 result = await trio.to_thread.run_sync(azr, *command)
                 assert (result.returncode, result.stderr) == (0, "")
-                assert read_steps(tmp_path / sync)[0]["mismatch"]["lottery/solve"] < 0.05
-            [sample] = await Server(client).sample(Request(prompt=[1], max_tokens=1))
+                assert open_run(tmp_path / sync).steps()[0].mismatch["lottery/solve"] < 0.05
+            [sample] = await SglangServer(client).sample(Request(prompt=[1], max_tokens=1))
     assert sample.versions == [4]
     assert not [file for file in tmp_path.rglob("*") if file.is_file() and KEY.encode() in file.read_bytes()]

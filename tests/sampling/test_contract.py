@@ -15,12 +15,12 @@ from engine.config import Config, LearnerSettings, SamplerSettings, SelfPlay
 from engine.errors import AzrError
 from engine.learning.publishing import Publisher
 from engine.learning.trainer import Trainer
-from engine.messages import Batch, LearnerSetup, Request, Sample, Update
+from engine.messages import Batch, LearnerSetup, ModelSource, Request, Sample, Update
 from engine.model.loading import load_model, torch_dtype
 from engine.model.tokenizer import Tokenizer
 from engine.node.placement import place
 from engine.node.restarts import Restarts
-from engine.sampling.launch import Samplers
+from engine.sampling.launch import open_sampler
 from engine.support.activity import Activity
 from engine.support.concurrency import each
 from tests.tiny import END, adapted, as_version, gap, perturbed, plain_model
@@ -58,13 +58,14 @@ def server(request, tiny, tmp_path_factory):
         precision=precision,
         selfplay=SelfPlay(max_prompt_tokens=128, max_response_tokens=512),
         sampler=SamplerSettings(backend=backend, python=python),
-        learner=LearnerSettings(lora_rank=lora_rank, learning_rate=0.02),
+        learner=LearnerSettings(lora_rank=lora_rank),
     )
     folder, started = tmp_path_factory.mktemp("sampler"), Future()
 
     async def host():
-        parts = place(config, 1, [], cores=2), folder, folder, Activity(1), Restarts(0)
-        async with Samplers(config, tiny, *parts).open() as sampler:
+        activity = Activity()
+        options = {"logs": folder, "scratch": folder, "activity": activity, "restarts": Restarts(0, activity)}
+        async with open_sampler(config, tiny, place(config, 1, [], cores=2), **options) as sampler:
             done = trio.Event()
             started.set_result((sampler, trio.lowlevel.current_trio_token(), done))
             await done.wait()
@@ -192,7 +193,7 @@ def test_weights_change_under_running_requests_and_each_token_has_its_true_versi
 def test_an_old_adapter_is_unloaded_once_no_request_uses_it(served):
     if not served.config.learner.lora_rank or served.config.sampler.backend != "sglang":
         pytest.skip("only SGLang holds several adapters")
-    [member] = served.sampler.members
+    [member] = served.sampler.inner.members
 
     def loaded():
         listing = json.loads(served.call(member.server.client.get, "v1/models"))
@@ -226,7 +227,9 @@ def test_a_cancelled_request_harms_no_other(served):
 def test_after_a_push_the_sampler_and_the_learner_agree(served, tiny, one_rank):
     trainer = Trainer(load_model(str(tiny), "auto", 128), served.config, torch.device("cpu"))
     reports = []
-    setup = LearnerSetup(served.config, str(tiny), str(served.folder), "", check_tokens=PROMPT)
+    setup = LearnerSetup(
+        served.config, ModelSource(str(tiny), "tiny"), str(served.folder), "", check_tokens=PROMPT
+    )
     publisher = Publisher(trainer, setup, reports.append)
 
     def publish():
@@ -240,7 +243,7 @@ def test_after_a_push_the_sampler_and_the_learner_agree(served, tiny, one_rank):
 
     old = publish()
     assert mismatch() < served.noise
-    trainer.step()
+    trainer.step(0.02)
     assert mismatch() > 0.3
     new = publish()
     assert served.call(served.sampler.load, replace(old, check=new.check)) > 0.3
@@ -268,7 +271,7 @@ def test_a_temperature_of_0_is_greedy_and_a_nucleus_cuts_the_tail(served):
 @pytest.mark.parametrize("server", [SGLANG_IN_FULL], indirect=True)
 @pytest.mark.parametrize("part", ["model.", "layers.1.mlp.down_proj"])
 def test_a_push_that_the_server_silently_ignored_is_caught(served, tiny, part):
-    [member] = served.sampler.members
+    [member] = served.sampler.inner.members
     weights = served.version(perturbed(tiny, seed=3), rename=lambda n: f"_orig_mod.{n}" if part in n else n)
     with pytest.raises(AzrError, match=f"reported loading .* but ignored .*{part}"):
         served.call(member.server.load, weights)

@@ -9,21 +9,27 @@ from types import SimpleNamespace
 import httpx2
 import pytest
 import trio
+from msgspec.structs import replace
 
+from engine.config import Config, SamplerSettings
 from engine.errors import AzrError
-from engine.messages import Request, Weights
+from engine.messages import CheckText, Request, Weights
 from engine.node.restarts import Restarts
 from engine.sampling.sglang import http
 from engine.sampling.sglang.fleet import Fleet, Member
-from engine.sampling.sglang.server import Server
+from engine.sampling.sglang.server import SglangServer
+from engine.support.activity import Activity
 from engine.support.concurrency import background, each
 
 REQUEST = Request(prompt=[1, 2], max_tokens=2, step=7)
 PATIENCE = 100
+VERSION_3 = Weights(3, "", {})
+ADAPTER_3 = Weights(3, "", {}, adapter=True, check=CheckText([1, 2], [-2.0]))
 
 
-def generated(version, finish="length"):
+def generated(version, finish="length", check_logprob=-2.0):
     meta = {
+        "input_token_logprobs": [[None, 1, None], [check_logprob, 2, None]],
         "finish_reason": {"type": finish},
         "output_token_logprobs": [[-0.5, 11, None], [-1.5, 12, None]],
         "weight_versions": [{"version": version, "start": 0, "end": 2}],
@@ -42,8 +48,12 @@ def fleet_of(monkeypatch):
         server.keys[route] = request.headers.get("authorization")
         await trio.sleep(float("inf") if server.frozen else 1)
         server.version = body.get("weight_version", server.version)
+        if route == "load_lora_adapter":
+            server.adapters.append(body["lora_name"])
         if route != "generate":
-            return httpx2.Response(200, json={"ranks": []})
+            return httpx2.Response(200, json={"ranks": [], "data": [], "weight_version": server.version})
+        if body["lora_path"] not in (None, *server.adapters):
+            return httpx2.Response(400, text="Got LoRA adapter that has never been loaded")
         server.bodies.append(body)
         reply = server.faults.pop(0) if server.faults else generated(server.version)
         if isinstance(reply, Exception):
@@ -51,19 +61,21 @@ def fleet_of(monkeypatch):
         return reply
 
     @asynccontextmanager
-    async def life(port, has_served):
+    async def open_server(port, has_served):
         await trio.sleep(30)
-        servers[port].version, servers[port].frozen = "default", False
-        yield Server(http.Client(f"http://127.0.0.1:{port}"))
+        servers[port].version, servers[port].frozen, servers[port].adapters = "default", False, []
+        yield SglangServer(http.Client(f"http://127.0.0.1:{port}"))
 
     @asynccontextmanager
-    async def open_fleet(count, restarts=3):
+    async def open_fleet(count, weights=VERSION_3):
         servers.update({port: SimpleNamespace(faults=[], bodies=[], keys={}) for port in range(1, count + 1)})
-        members, allowance = [Member(str(port), partial(life, port)) for port in servers], Restarts(restarts)
-        fleet = Fleet(members, PATIENCE, allowance.spend, lambda: None)
+        members = [Member(str(port), partial(open_server, port)) for port in servers]
+        activity = Activity()
+        config = Config("none", sampler=SamplerSettings(patience_seconds=PATIENCE))
+        fleet = Fleet(members, config, activity, Restarts(3, activity))
         async with background(*(partial(fleet.tend, member) for member in members)):
-            await fleet.load(Weights(3, "", {}))
-            fleet.restarted = allowance.total
+            await fleet.load(weights)
+            fleet.restarted = activity.restarts
             with trio.fail_after(100 * PATIENCE):
                 yield fleet, *servers.values()
 
@@ -137,6 +149,24 @@ async def test_a_server_that_restarted_unseen_gets_the_weights_again(autojump_cl
     async with fleet_of(1) as (fleet, server):
         server.version = "default"
         assert (await fleet.sample(REQUEST))[0].versions == [3, 3]
+
+
+async def test_a_server_that_lost_its_adapter_gets_the_current_one(autojump_clock, fleet_of):
+    async with fleet_of(1, ADAPTER_3) as (fleet, server):
+        await fleet.load(replace(ADAPTER_3, version=4))
+        server.adapters = []
+        assert (await fleet.sample(REQUEST))[0].versions == [4, 4]
+    assert [name.split("-")[1] for name in server.adapters] == ["4"]
+    assert fleet.restarted == {"1": 1}
+
+
+async def test_a_server_that_comes_back_with_another_model_serves_nothing(autojump_clock, fleet_of):
+    with pytest.RaisesGroup(pytest.RaisesExc(AzrError, match="On version 3"), flatten_subgroups=True):
+        async with fleet_of(1, ADAPTER_3) as (fleet, server):
+            server.adapters = []
+            server.faults = [generated("default", check_logprob=-3.0)]
+            await fleet.sample(REQUEST)
+    assert all("logprob_start_len" in body for body in server.bodies)
 
 
 async def test_each_route_gets_its_key(autojump_clock, fleet_of, monkeypatch):

@@ -5,6 +5,8 @@ from engine.messages import Completion
 from engine.model.tokenizer import Tokenizer
 from engine.selfplay.episode import Game
 from engine.selfplay.judge import Judge
+from engine.selfplay.prompter import Prompter
+from engine.support.activity import Activity
 from sandbox import Settings, open_sandbox
 
 
@@ -22,7 +24,8 @@ async def script(tiny):
             assert len(replies) == request.n
             return [Completion(ids, [0.0] * len(ids), [0] * len(ids), False) for ids in replies]
 
-        return Game(SelfPlay(**settings), Judge(box), tokenizer, sample, ["math"]), prompts
+        play = SelfPlay(**settings)
+        return Game(play, Judge(box), Prompter(play, tokenizer, ["math"]), sample, Activity()), prompts
 
     async with open_sandbox(Settings(workers=1)) as box:
         yield make

@@ -3,20 +3,24 @@
 from random import Random
 
 import pytest
+from msgspec.structs import replace
 
+from azr import Form, whole_line
 from engine.config import Config
 from engine.errors import AzrError
 from engine.selfplay.batches import Scorer
-from engine.selfplay.judge import Reason
 from engine.selfplay.kinds import KINDS
+from engine.selfplay.reasons import Reason
 from engine.selfplay.seeding import seed_buffers
 from engine.selfplay.task import IDENTITY, Task
 from tests.scripted import EMPTY, REVERSER, tagged, triplet
 
 
-def rewards(game, episode):
+async def rewards(game, episode):
     scorer, kind = Scorer(Config("none", selfplay=game.settings)), KINDS["deduction"]
-    return scorer.proposer(kind, [episode], [True], []).rewards + scorer.solver(kind, [episode]).rewards
+    proposer = await scorer.proposer(kind, [episode], [True], [])
+    solver = await scorer.solver(kind, [episode])
+    return proposer.rewards + solver.rewards
 
 
 @pytest.mark.parametrize(
@@ -31,7 +35,7 @@ def rewards(game, episode):
 )
 async def test_the_lessons_abduction_episodes(script, body, gold, guesses, expected):
     game, _ = script([triplet(body, gold)], [tagged(guess) for guess in guesses])
-    assert rewards(game, await game.play(KINDS["abduction"], EMPTY, 0, Random(0))) == expected
+    assert await rewards(game, await game.play(KINDS["abduction"], EMPTY, 0, Random(0))) == expected
 
 
 async def test_a_deduction_solver_earns_by_form_and_by_value(script):
@@ -45,7 +49,7 @@ async def test_a_deduction_solver_earns_by_form_and_by_value(script):
     ]
     game, prompts = script([triplet("set(x)", "[6, 3, 4]")], replies, probes=6, solver_samples=6)
     episode = await game.play(KINDS["deduction"], EMPTY, 0, Random(0))
-    assert rewards(game, episode) == pytest.approx([5 / 6, 1, -0.5, -0.5, -1, -1, -1])
+    assert await rewards(game, episode) == pytest.approx([5 / 6, 1, -0.5, -0.5, -1, -1, -1])
     assert "[6, 3, 4]" in prompts[1]
     assert episode.attempted.outputs[0] not in prompts[1]
 
@@ -65,7 +69,7 @@ async def test_an_induction_solver_is_graded_on_the_half_it_cannot_see(script):
         probes=2,
     )
     episode = await game.play(KINDS["induction"], EMPTY | {"abduction": [REVERSER]}, 0, Random(0))
-    assert rewards(game, episode) == [0.5, -0.5]
+    assert await rewards(game, episode) == [0.5, -0.5]
     assert REVERSER.program in prompts[0]
     assert all(shown in prompts[1] for shown in ("'olleh dlrow'", "'tac'", "mirror writing"))
     assert not any(hidden in prompts[1] for hidden in ("ab cd", "ba dc", "[::-1]"))
@@ -103,7 +107,19 @@ async def test_after_an_invalid_proposal_the_solver_gets_a_task_from_the_buffer(
     game, _ = script([proposal], [tagged(answer)], max_prompt_tokens=2000)
     episode = await game.play(KINDS[kind], EMPTY | {kind: [REVERSER]}, 0, Random(0))
     assert (episode.proposal.reason, episode.attempted) == (reason, REVERSER)
-    assert rewards(game, episode) == [-1, 1]
+    assert await rewards(game, episode) == [-1, 1]
+
+
+async def test_the_style_and_not_the_stop_strings_says_how_a_form_is_put_and_read(script):
+    bare = replace(KINDS["deduction"], solve={"compact": Form("So:", whole_line)})
+    game, prompts = script([" 'ba'"], style="compact")
+    [solution] = await game.solve(bare, REVERSER, 1, 0, Random(0))
+    assert (prompts, solution.correct) == (["So:"], True)
+
+    stopping = replace(bare, solve={"reasoning": Form("So?", whole_line, stop=("</answer>",))})
+    game, prompts = script([tagged("'ba'")])
+    [solution] = await game.solve(stopping, REVERSER, 1, 0, Random(0))
+    assert (prompts[0].endswith("<think>"), solution.correct) == (True, True)
 
 
 async def test_references_are_drawn_to_fit_the_prompt(script):
@@ -118,7 +134,7 @@ async def test_references_are_drawn_to_fit_the_prompt(script):
 async def test_a_prompt_limit_that_nothing_fits_is_refused(script):
     game, _ = script(max_prompt_tokens=100)
     with pytest.raises(AzrError, match=r"selfplay\.max_prompt_tokens"):
-        await game.check_limits(KINDS["deduction"])
+        await game.prompter.check_limits(KINDS["deduction"])
 
 
 @pytest.mark.parametrize(("bodies", "size", "proposals"), [(range(20), 5, 4), (["x +"] * 20, 1, 6)])

@@ -1,28 +1,25 @@
 """What each experiment changes. Those in the loss are with the learner's tests."""
 
-import re
 from collections import Counter
-from pathlib import Path
 from random import Random
 from statistics import fmean
 
 import pytest
 from msgspec.structs import replace
 
-from engine.config import Config, Rewards, SelfPlay
+from engine.config import Config, LearnerSettings, Rewards, SelfPlay
 from engine.errors import AzrError
+from engine.learning.rate import learning_rate
 from engine.messages import Completion
 from engine.selfplay import programs
 from engine.selfplay.batches import Scored, Scorer
 from engine.selfplay.context import draw_context
 from engine.selfplay.episode import Episode, Proposal, Rollout
-from engine.selfplay.judge import Reason
 from engine.selfplay.kinds import KINDS
 from engine.selfplay.plugins import load_kinds
+from engine.selfplay.reasons import Reason
 from engine.selfplay.task import IDENTITY, Task
-from engine.selfplay.task_file import Entry, read_tasks
-from engine.store.database import select
-from tests.runs import sets
+from engine.selfplay.task_file import Entry, read_seeds
 from tests.scripted import EMPTY, REVERSER, tagged, triplet
 from tests.world import World, make_config
 
@@ -32,7 +29,7 @@ BRANCHY = Task("def f(x):\n    for i in x:\n        if i:\n            return i 
 
 def trained(**play):
     world = World(make_config(1, steps=2, **play), Random(0))
-    world.given = [
+    world.seed_entries = [
         Entry(KINDS[name], Task("def f(x): return 7", ("0",)), None) for name in ("deduction", "abduction")
     ]
     return [batch for step, batch, _ in world.run().batches if step == 1], world
@@ -81,15 +78,12 @@ def test_grpo_compares_a_solution_only_with_those_of_its_task():
     assert [sample.advantage for sample in samples] == [1, -1, 0, 0]
 
 
-def bonus_reward(right=1, **settings):
+async def bonus_reward(right=1, **settings):
     probes = [rollout(index < right) for index in range(4)]
-    episode = Episode(Proposal(rollout(), [IDENTITY], BRANCHY), BRANCHY, probes)
-    pool = [BRANCHY, IDENTITY, IDENTITY, IDENTITY]
-    return (
-        Scorer(Config("m", rewards=Rewards(**settings)))
-        .proposer(DEDUCTION, [episode], [True], pool)
-        .rewards[0]
-    )
+    episode = Episode(Proposal(rollout(), [IDENTITY], BRANCHY), BRANCHY, probes, judge=None)
+    scorer = Scorer(Config("m", rewards=Rewards(**settings)))
+    batch = await scorer.proposer(DEDUCTION, [episode], [True], pool=[BRANCHY, IDENTITY, IDENTITY, IDENTITY])
+    return batch.rewards[0]
 
 
 @pytest.mark.parametrize(
@@ -101,16 +95,16 @@ def bonus_reward(right=1, **settings):
         ("times-product", 0.75 * 0.1),
     ],
 )
-def test_the_four_ways_to_combine_bonuses(combine, expected):
+async def test_the_four_ways_to_combine_bonuses(combine, expected):
     # A complexity of 3 in 15, and a surprise of 0.75 that is capped at 0.5.
-    assert bonus_reward(complexity=1, surprise=1, combine=combine) == pytest.approx(expected)
-    assert bonus_reward(right=0, complexity=1, surprise=1, combine=combine) == 0
+    assert await bonus_reward(complexity=1, surprise=1, combine=combine) == pytest.approx(expected)
+    assert await bonus_reward(right=0, complexity=1, surprise=1, combine=combine) == 0
 
 
-def test_halstead_and_edit_distance_bonuses():
-    assert bonus_reward(halstead=1) == pytest.approx(0.75 + 0.3 * 3 / 10, abs=0.01)
+async def test_halstead_and_edit_distance_bonuses():
+    assert await bonus_reward(halstead=1) == pytest.approx(0.75 + 0.3 * 3 / 10, abs=0.01)
     shared = len(IDENTITY.program) / len(BRANCHY.program)
-    assert 0.5 * (1 - shared) <= bonus_reward(edit_distance=0.5) - 0.75 < 0.5
+    assert 0.5 * (1 - shared) <= await bonus_reward(edit_distance=0.5) - 0.75 < 0.5
 
 
 def test_recent_references_are_drawn_more_often():
@@ -157,40 +151,35 @@ def test_official_seed_lines(tmp_path):
         '{"snippet": "def f(x): return e", "input": "1", "output": "...", "imports": ["import math"]}\n'
         '{"snippet": "def f(x): return x", "inputs": ["1", "2"], "message": "same", "imports": []}'
     )
-    entries = list(read_tasks(tmp_path / "seeds.jsonl", KINDS))
+    entries = list(read_seeds(tmp_path / "seeds.jsonl", KINDS))
     assert [entry.kind.name for entry in entries] == ["deduction", "abduction", "induction"]
     assert entries[0].draft == Task("import math\ndef f(x): return e", ("1",))
 
 
 async def test_the_users_templates(script, tmp_path):
     (tmp_path / "deduction.solve.jinja").write_bytes("Évalue\r\n{{ task.program }}".encode("utf-8-sig"))
-    (tmp_path / "abduction.solve.jinja").write_text("{{ task.programme }}")
+    (tmp_path / "abduction.solve.jinja").write_text("Look:\n{{ task.programme }}")
     kinds, (game, prompts) = load_kinds(SelfPlay(prompts=str(tmp_path))), script([""])
     await game.solve(kinds["deduction"], IDENTITY, 1, 0, Random(0))
     assert f"Évalue\n{IDENTITY.program}" in prompts[0]
-    with pytest.raises(AzrError, match="programme"):
-        await game.check_limits(kinds["abduction"])
+    with pytest.raises(AzrError, match=r"abduction\.solve\.jinja, line 2: .*programme"):
+        await game.prompter.check_limits(kinds["abduction"])
     (tmp_path / "deduction.solver.jinja").touch()
     with pytest.raises(AzrError, match=r"Did you mean deduction\.solve\.jinja"):
         load_kinds(SelfPlay(prompts=str(tmp_path)))
 
 
-def test_the_worked_example_in_the_docs_trains(azr, tiny, tmp_path):
-    page = (Path(__file__).parents[2] / "docs/experiments.md").read_text()
-    [module], [config] = (re.findall(rf"```{kind}\n(.*?)```", page, re.DOTALL) for kind in ("python", "toml"))
-    (tmp_path / "mine.py").write_text(module)
-    (tmp_path / "mine.toml").write_text(config)
-    settings = f"model={tiny} steps=1 metrics.port=0 selfplay.batch_size=2 selfplay.seed_rounds=0"
-    result = azr(
-        "train",
-        "mine.toml",
-        *sets(f"{settings} selfplay.max_prompt_tokens=2000 selfplay.max_response_tokens=8"),
+@pytest.mark.parametrize(
+    ("warmup_steps", "decay", "expected"),
+    [
+        (0, "none", [1, 1, 1, 1, 1, 1]),
+        (2, "linear", [0.5, 1, 1, 0.75, 0.5, 0.25]),
+        (3, "cosine", [1 / 3, 2 / 3, 1, 1, 0.75, 0.25]),
+        (6, "cosine", [1 / 6, 2 / 6, 3 / 6, 4 / 6, 5 / 6, 1]),
+    ],
+)
+def test_the_learning_rate_warms_up_and_decays(warmup_steps, decay, expected):
+    config = Config(
+        "m", steps=6, learner=LearnerSettings(learning_rate=1, warmup_steps=warmup_steps, decay=decay)
     )
-    assert (result.returncode, result.stderr) == (0, "")
-    for row in select(
-        tmp_path / "runs/mine", "SELECT * FROM rollouts WHERE kind = 'typing' AND role = 'solve'"
-    ):
-        assert row["reward"] == pytest.approx(-1 - row["tokens"] / 10_000)
-    line = '{"kind": "typing", "program": "def f(x): return x / 2", "input": "4", "answer": "float"}'
-    (tmp_path / "tasks.jsonl").write_text(line)
-    assert '"correct": true' in azr("check", "tasks.jsonl", "--set=selfplay.kinds=['mine:TYPING']").stdout
+    assert [learning_rate(config, step) for step in range(6)] == pytest.approx(expected)

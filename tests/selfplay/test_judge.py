@@ -8,7 +8,8 @@ import pytest
 import trio
 
 import sandbox
-from engine.selfplay.judge import Judge, Reason, Rejected
+from engine.selfplay.judge import Judge
+from engine.selfplay.reasons import Reason, Rejected
 
 TESTS = Path(__file__).parents[1]
 CASES = TESTS / "selfplay/verifier.jsonl"

@@ -3,12 +3,12 @@
 from pathlib import Path
 
 from engine.config import MetricsSettings
-from engine.errors import AzrError
+from engine.support.files import require_empty
 
 
 def write_stack(folder: Path, port: int) -> None:
-    if folder.exists() and any(folder.iterdir()):
-        raise AzrError(f"{folder} is not empty, and azr overwrites nothing. Choose another folder.")
+    """Copies the files into `folder`, set to scrape `port`."""
+    require_empty(folder)
     source = Path(__file__).parent
     for file in (*source.rglob("*.yml"), *source.rglob("*.json")):
         target = folder / file.relative_to(source)

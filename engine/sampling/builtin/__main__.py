@@ -11,20 +11,20 @@ from engine.sampling.builtin.decoder import Decoder
 
 
 def main() -> None:
-    port: EngineLink[Ask] = EngineLink(SamplerSetup, Ask)
-    setup = port.setup
+    engine: EngineLink[Ask] = EngineLink(SamplerSetup, Ask)
+    setup = engine.setup
     device = pick_device()
     model = load_model(setup.model, setup.config.dtype, setup.config.selfplay.longest).to(device)
     decoder = Decoder(model, Tokenizer(Path(setup.model), chat=False), setup.config.sampler)
     while True:
-        while decoder.idle or not port.inbox.empty():
-            ticket, message = port.inbox.get()
+        while decoder.idle or not engine.inbox.empty():
+            ticket, message = engine.inbox.get()
             if isinstance(message, Weights):
-                port.send((ticket, decoder.load(message)))
+                engine.send((ticket, decoder.load(message)))
             else:
                 decoder.submit(ticket, message)
         for reply in decoder.advance():
-            port.send(reply)
+            engine.send(reply)
 
 
 if __name__ == "__main__":

@@ -24,19 +24,18 @@ class KVCache:
         self.lengths: list[int] = []
 
     def resize(self, lengths: list[int]) -> None:
-        """Sequences may grow, and new ones may follow the old."""
+        """Makes room for these lengths. Sequences may grow, and new ones may follow the old."""
         layers, _, rows, heads, width, head_size = self.data.shape
         if len(lengths) > rows or max(lengths) > width:
             rows = int(HEADROOM * len(lengths))
             width = int(HEADROOM * max(lengths)) + 8
-            held = (slice(None), slice(None), slice(len(self.lengths)), slice(None), slice(self.longest))
-            old = self.data
+            held = self.data[:, :, : len(self.lengths), :, : self.longest]
             self.data = self.data.new_zeros(layers, 2, rows, heads, width, head_size)
-            self.data[held] = old[held]
+            self.data[:, :, : len(self.lengths), :, : self.longest] = held
         self.lengths = lengths
 
     def remove(self, index: int) -> None:
-        """The last sequence takes its place, so that rows stay dense."""
+        """Drops a sequence. The last one takes its place, so that rows stay dense."""
         length = self.lengths.pop()
         if index < len(self.lengths):
             self.data[:, :, index, :, :length] = self.data[:, :, len(self.lengths), :, :length]

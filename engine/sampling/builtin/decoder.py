@@ -26,19 +26,22 @@ _PREFILL_TOKENS = {"cpu": 512, "cuda": 8192}
 class _RunningRequest:
     ticket: int
     request: Request
+    running: int  # samples that have yet to end
     completions: list[Completion] = field(default_factory=list)
-    running: int = 0
 
 
 @dataclass
 class _Row:
+    """A running sample. `tokens` is its completion's own list."""
+
     job: _RunningRequest
     completion: Completion
+    tokens: list[int]
     rng: Random
 
 
 class Decoder:
-    """`_jobs` lines up with the cache of prompts, and `_rows` with the cache of samples.
+    """Samples for many requests at once, a token at a time.
 
     Running requests keep their keys and values when the weights change. Requests share none, so a new one
     never reads what older weights made.
@@ -51,8 +54,8 @@ class Decoder:
         self._settings = settings
         self._version = 0
         self._waiting: list[tuple[int, int, Request]] = []
-        self._jobs: list[_RunningRequest] = []
-        self._rows: list[_Row] = []
+        self._jobs: list[_RunningRequest] = []  # in the order of the cache of prompts
+        self._rows: list[_Row] = []  # in the order of the cache of samples
         shape = Shape.of(model.config.to_dict())
         self._prompts = cache.KVCache(shape, model.device)
         self._samples = cache.KVCache(shape, model.device)
@@ -66,7 +69,7 @@ class Decoder:
         heapq.heappush(self._waiting, (request.step, ticket, request))
 
     def load(self, weights: Weights) -> float:
-        """Returns the mismatch on the version's check text."""
+        """Changes the weights, and returns the mismatch on the version's check text."""
         load_weights(self._model, weights)
         self._version = weights.version
         return weights.check.mismatch(self._score(weights.check.tokens)) if weights.check else 0.0
@@ -81,19 +84,28 @@ class Decoder:
             narrow(logits_V, row.job.request)
         tokens, logprobs = draw(logits_RV, temperatures, [row.rng.random() for row in rows])
         for row, token, logprob in zip(rows, tokens, logprobs, strict=True):
-            row.completion.tokens.append(token)
+            row.tokens.append(token)
             row.completion.logprobs.append(logprob)
             row.completion.versions.append(self._version)
+        self._drop_ended_rows(advanced=len(rows))
+        return self._take_finished()
+
+    def _drop_ended_rows(self, advanced: int) -> None:
+        """Looks at the last `advanced` rows, which have just got a token."""
         # From the end, since the last row fills each gap.
-        for index in reversed(range(len(self._rows) - len(rows), len(self._rows))):
+        for index in reversed(range(len(self._rows) - advanced, len(self._rows))):
             if self._ended(self._rows[index]):
                 self._rows[index].job.running -= 1
                 self._rows[index] = self._rows[-1]
                 self._rows.pop()
                 self._samples.remove(index)
+
+    def _take_finished(self) -> list[tuple[int, list[Completion]]]:
+        """Removes the requests whose samples have all ended, and returns those with their tickets."""
         replies = []
         for index in reversed(range(len(self._jobs))):
-            if not (job := self._jobs[index]).running:
+            job = self._jobs[index]
+            if not job.running:
                 replies.append((job.ticket, job.completions))
                 self._jobs[index] = self._jobs[-1]
                 self._jobs.pop()
@@ -135,8 +147,10 @@ class Decoder:
         last_tokens = []
         for job, end in zip(jobs, accumulate(lengths), strict=True):
             for index in range(job.request.n):
-                job.completions.append(Completion([], [], [], truncated=False))
-                rows.append(_Row(job, job.completions[-1], Random(f"{job.request.seed}/{index}")))
+                sampled: list[int] = []
+                completion = Completion(sampled, logprobs=[], versions=[], truncated=False)
+                job.completions.append(completion)
+                rows.append(_Row(job, completion, sampled, Random(f"{job.request.seed}/{index}")))
                 last_tokens.append(end - 1)
         hidden_TE = self._run(tokens, positions, cache.prefill(self._prompts, lengths))
         self._jobs += jobs
@@ -156,13 +170,15 @@ class Decoder:
         return hidden_states(self._model, tokens_T, positions_T, attend)
 
     def _ended(self, row: _Row) -> bool:
+        """Whether a sample is over. One that only the limit has ended is marked as truncated."""
         tokens = row.completion.tokens
         request = row.job.request
         if tokens[-1] in self._tokenizer.end_ids:
             return True
         if request.stop:
             # A token holds at least a byte, so a stop string that has just ended lies within this many.
-            tail = self._tokenizer.decode(tokens[-1 - max(len(stop.encode()) for stop in request.stop) :])
+            reach = 1 + max(len(stop.encode()) for stop in request.stop)
+            tail = self._tokenizer.decode(tokens[-reach:])
             if any(stop in tail for stop in request.stop):
                 return True
         row.completion.truncated = len(tokens) >= request.max_tokens

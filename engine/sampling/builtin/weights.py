@@ -5,14 +5,12 @@ from pathlib import Path
 
 import peft
 import torch
-from safetensors import safe_open
 from torch import Tensor, nn
 
-from engine.errors import AzrError
 from engine.messages import Weights
 from engine.model import lora
-from engine.model.files import ADAPTER_WEIGHTS, WEIGHTS
-from engine.model.loading import Model
+from engine.model.files import WEIGHTS
+from engine.model.loading import Model, copy_weights
 
 
 def prepack(model: Model) -> None:
@@ -36,19 +34,9 @@ def load_weights(model: Model, weights: Weights) -> None:
     """Replaces every parameter, or else every adapter. Adapters stay apart from the base."""
     folder = Path(weights.folder)
     if not weights.adapter:
-        _copy(folder / WEIGHTS, dict(model.named_parameters()))
+        copy_weights(folder / WEIGHTS, dict(model.named_parameters()))
         prepack(model)
         return
     if not lora.adapter_parameters(model):
         lora.add_adapters(model, peft.LoraConfig.from_pretrained(str(folder)))
-    adapters = lora.adapter_parameters(model)
-    _copy(folder / ADAPTER_WEIGHTS, {lora.name_in_file(name): weight for name, weight in adapters.items()})
-
-
-@torch.no_grad()
-def _copy(path: Path, parameters: dict[str, nn.Parameter]) -> None:
-    with safe_open(path, "pt") as file:
-        if odd := sorted(parameters.keys() ^ set(file.keys())):
-            raise AzrError(f"The weights in {path} are not this model's: only one side has {odd[0]}.")
-        for name, parameter in parameters.items():
-            parameter.copy_(file.get_tensor(name))
+    lora.load_adapters(model, folder)

@@ -19,13 +19,13 @@ class LoadedAdapter(NamedTuple):
     version: int
 
 
-class _Entry(msgspec.Struct):
+class _ModelCard(msgspec.Struct):
     id: str
     parent: str | None = None  # An adapter has one, and the base model has none.
 
 
-class _Listing(msgspec.Struct):
-    data: list[_Entry]
+class _ModelList(msgspec.Struct):
+    data: list[_ModelCard]
 
 
 class Adapters:
@@ -58,7 +58,7 @@ class Adapters:
 
     async def _unload_unused(self, current: str) -> None:
         """Unloads azr's older adapters, an earlier run's too. One in use would hold up every later load."""
-        listing = msgspec.json.decode(await self._client.get("v1/models"), type=_Listing)
+        listing = msgspec.json.decode(await self._client.get("v1/models"), type=_ModelList)
         for entry in listing.data:
             is_ours = entry.parent is not None and entry.id.startswith(_PREFIX)
             if is_ours and entry.id != current and entry.id not in self._users:

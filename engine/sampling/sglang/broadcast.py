@@ -19,13 +19,13 @@ GROUP = "azr"
 
 
 class _Info(msgspec.Struct):
-    """The rest of `server_info` may hold the server's keys, and is never read."""
+    """What azr reads of `server_info`. The rest may hold the server's keys."""
 
     tp_size: int
 
 
 async def prepare(client: Client, dtype: Precision) -> SenderSetup:
-    """Clears what an earlier run or sender may have left on the server."""
+    """Clears what an earlier sender may have left on the server, and describes the next one."""
     with suppress(AzrError):
         await client.post("end_weight_update")
     with suppress(AzrError):
@@ -38,6 +38,7 @@ async def prepare(client: Client, dtype: Precision) -> SenderSetup:
 
 
 async def join(client: Client, sender: ChildLink[SenderReply], setup: SenderSetup, backend: str) -> None:
+    """Has the server's ranks join the sender's group."""
     await client.post(
         "init_weights_update_group",
         master_address=setup.host,

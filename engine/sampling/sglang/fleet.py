@@ -3,23 +3,31 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
+from typing import Protocol
 
-import structlog
 import trio
 
+from engine.config import Config
 from engine.errors import Died, first
 from engine.messages import Completion, Request, Weights
+from engine.node.restarts import Restarts
+from engine.sampling import Sampler
+from engine.sampling.agreement import require_agreement
 from engine.sampling.sglang.http import Fault
-from engine.sampling.sglang.server import Server
-from engine.support.concurrency import Level
-
-log = structlog.get_logger()
+from engine.support import log
+from engine.support.activity import Activity
+from engine.support.concurrency import RisingValue
 
 _RETRY_DELAYS = (0.0, 0.5, 1.0, 2.0)
-_LOAD_PATIENCE = 5  # times the patience, since a large model may be read from a network file system
+_HEALTH_CHECKS = 8  # in one span of the patience
 
-# Starts a server or attaches to one, and yields once it answers. Its argument: whether it has served before.
-Life = Callable[[bool], AbstractAsyncContextManager[Server]]
+
+class Server(Sampler, Protocol):
+    """One server of a fleet: a real one, or the planner's model of one."""
+
+    url: str
+
+    async def answers(self, route: str) -> bool: ...
 
 
 @dataclass(eq=False)
@@ -27,45 +35,43 @@ class Member:
     """One place in the fleet, which servers fill one after another."""
 
     name: str
-    life: Life
+    # Starts a server or attaches to one, and yields once it answers. Its argument is `has_served`.
+    open_server: Callable[[bool], AbstractAsyncContextManager[Server]]
     server: Server | None = None
     weights: Weights | None = None  # None until its server has the fleet's current ones
     mismatch: float = 0.0  # on the check text of the last version that it loaded
-    has_served: bool = False  # whether any of its servers has served
+    has_served: bool = False  # whether any of its servers has
     failure: BaseException | None = None
     open_samples: int = 0
     requests: set[trio.CancelScope] = field(default_factory=set)
 
 
 class Fleet:
-    """A `Sampler`, while a task runs `tend` on each member.
+    """A `Sampler` over several servers, while a task runs `tend` on each member.
 
     `load` returns only once every serving member has the weights, and a member joins only with the current
     ones. So no request reaches a server that is behind.
     """
 
     def __init__(
-        self,
-        members: Sequence[Member],
-        patience: float,
-        on_restart: Callable[[str, BaseException], None],
-        on_retry: Callable[[], None],
+        self, members: Sequence[Member], config: Config, activity: Activity, restarts: Restarts
     ) -> None:
         self.members = members
-        self._patience = patience
-        self._on_restart = on_restart
-        self._on_retry = on_retry
+        self._config = config
+        self._activity = activity
+        self._restarts = restarts
         self._weights: Weights | None = None
-        self._changes = Level()
+        self._changes = RisingValue()
+
+    def serving(self) -> list[Member]:
+        return [member for member in self.members if member.weights]
 
     async def sample(self, request: Request) -> list[Completion]:
-        """All of a request's samples go to one server, the least loaded, and share its prefix cache."""
-        delays = iter(_RETRY_DELAYS)
+        """Sends all of a request's samples to the least loaded server, where they share its prefix cache."""
+        delays = list(_RETRY_DELAYS)
         failed = None
         while True:
-            while not (serving := [member for member in self.members if member.weights]):
-                await self._change()
-            member = min(serving, key=lambda member: (member is failed, member.open_samples))
+            member = await self._least_loaded(avoid=failed)
             server = member.server
             delay = 0.0
             try:
@@ -75,15 +81,16 @@ class Fleet:
                 if member.server is server:
                     self._take_out(member, first(deaths))
             except* Fault as faults:
-                if (delay := next(delays, -1)) < 0:
+                if not delays:
                     raise
+                delay = delays.pop(0)
                 log.debug("request failed", server=member.name, cause=str(first(faults)))
             failed = member
-            self._on_retry()
+            self._activity.retries += 1
             await trio.sleep(delay)
 
     async def load(self, weights: Weights) -> float:
-        """Returns the worst server's mismatch."""
+        """Has every server load the weights, and returns the worst one's mismatch."""
         self._weights = weights
         self._announce()
         while True:
@@ -91,27 +98,32 @@ class Fleet:
             awaited = [member for member in self.members if member.server or not member.has_served]
             if awaited and all(member.weights is weights for member in awaited):
                 return max(member.mismatch for member in awaited)
-            await self._change()
+            await self._next_change()
 
     async def tend(self, member: Member) -> None:
-        """A member that fails before it has ever served is misconfigured, so that ends the run."""
+        """Keeps a server in the member's place. One that fails before any has served there ends the run."""
         while True:
             try:
-                async with member.life(member.has_served) as server:
+                async with member.open_server(member.has_served) as server:
                     member.server = server
                     member.failure = None
                     try:
                         await self._keep_current(member, server)
                     finally:
                         member.server = None
-                        self._take_out(member, None)
+                        self._take_out(member, failure=None)
             except* (Died, Fault) as failures:
-                if not member.has_served:
+                if not member.has_served:  # It is misconfigured.
                     raise
-                self._on_restart(member.name, first(failures))
+                self._restarts.spend(member.name, first(failures))
+
+    async def _least_loaded(self, avoid: Member | None) -> Member:
+        while not self.serving():
+            await self._next_change()
+        return min(self.serving(), key=lambda member: (member is avoid, member.open_samples))
 
     async def _send(self, member: Member, request: Request) -> list[Completion] | None:
-        """None: the member was taken out meanwhile."""
+        """The request's samples, or None if the member was taken out meanwhile."""
         assert member.server is not None
         with trio.CancelScope() as scope:
             member.requests.add(scope)
@@ -124,33 +136,41 @@ class Fleet:
         return None
 
     async def _keep_current(self, member: Member, server: Server) -> None:
-        """Loads and health checks take turns, because a paused server fails its check."""
+        """Loads each version, and checks the server's health in between: a paused one would fail that."""
         while not member.failure:
-            if (weights := self._weights) is not member.weights and weights:
-                with trio.move_on_after(_LOAD_PATIENCE * self._patience) as deadline:
-                    member.mismatch = await server.load(weights)
-                if deadline.cancelled_caught:
-                    raise Died(f"SGLang at {server.url} hung while loading version {weights.version}.")
-                if not member.failure and (member.weights or weights is self._weights):
-                    member.weights = weights
-                    member.has_served = True
-                    self._announce()
+            if self._weights and self._weights is not member.weights:
+                await self._load_into(member, server, self._weights)
                 continue
             async with trio.open_nursery() as nursery:
                 if member.weights:
-                    nursery.start_soon(self._watch, server)
+                    nursery.start_soon(self._watch_health, server)
                 while self._weights is member.weights and not member.failure:
-                    await self._change()
+                    await self._next_change()
                 nursery.cancel_scope.cancel()
         raise member.failure
 
-    async def _watch(self, server: Server) -> None:
-        with trio.move_on_after(self._patience) as deadline:
+    async def _load_into(self, member: Member, server: Server, weights: Weights) -> None:
+        with trio.move_on_after(self._config.sampler.load_seconds) as deadline:
+            member.mismatch = await server.load(weights)
+        if deadline.cancelled_caught:
+            raise Died(f"SGLang at {server.url} hung while loading version {weights.version}.")
+        joining = member.weights is None
+        if member.failure or (joining and weights is not self._weights):
+            return
+        if joining and member.has_served:  # No caller of `load` is waiting to see its mismatch.
+            require_agreement(self._config, weights.version, member.mismatch)
+        member.weights = weights
+        member.has_served = True
+        self._announce()
+
+    async def _watch_health(self, server: Server) -> None:
+        patience = self._config.sampler.patience_seconds
+        with trio.move_on_after(patience) as deadline:
             while True:
-                await trio.sleep(self._patience / 8)
+                await trio.sleep(patience / _HEALTH_CHECKS)
                 if await server.answers("health"):
-                    deadline.relative_deadline = self._patience
-        raise Died(f"SGLang at {server.url} has not answered for {self._patience:g} s.")
+                    deadline.relative_deadline = patience
+        raise Died(f"SGLang at {server.url} has not answered for {patience:g} s.")
 
     def _take_out(self, member: Member, failure: BaseException | None) -> None:
         member.weights = None
@@ -162,5 +182,5 @@ class Fleet:
     def _announce(self) -> None:
         self._changes.rise(self._changes.value + 1)
 
-    async def _change(self) -> None:
+    async def _next_change(self) -> None:
         await self._changes.reach(self._changes.value + 1)

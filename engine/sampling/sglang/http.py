@@ -29,9 +29,9 @@ def _connector() -> Callable[[], httpx2.AsyncBaseTransport]:
 
 
 class Client:
-    """Each connection has a pool to itself, because a pool's work for a call grows with its size.
+    """An HTTP client for one server. Keys come from the environment, unless one is given.
 
-    Keys come from the environment, unless one is given.
+    Each connection has a pool to itself, because a pool's work for a call grows with its size.
     """
 
     def __init__(self, url: str, key: str | None = None) -> None:
@@ -55,7 +55,8 @@ class Client:
 
     async def _call(self, method: str, route: str, body: bytes) -> bytes:
         headers = {"content-type": "application/json"}
-        if key := (self._key or self._admin_key) if route in _PLAIN_ROUTES else self._admin_key:
+        key = self._key if self._key and route in _PLAIN_ROUTES else self._admin_key
+        if key:
             headers["authorization"] = f"Bearer {key}"
         request = httpx2.Request(
             method, f"{self.url}/{route}", headers=headers, content=body, extensions=_TIMEOUT
@@ -75,7 +76,8 @@ class Client:
                 f"SGLang at {self.url} refused the key for /{route}. Set {API_KEY} or {ADMIN_KEY}."
             )
         if response.status_code != 200:
-            raise (Fault if response.is_server_error else AzrError)(
+            failure = Fault if response.is_server_error else AzrError
+            raise failure(
                 f"SGLang at {self.url} answered /{route} with {response.status_code}: {response.text[:400]}"
             )
         return response.content

@@ -1,4 +1,4 @@
-"""A process that broadcasts each published version to one SGLang server, a bucket at a time.
+"""The weight sender: a process that broadcasts each published version to one SGLang server, in buckets.
 
 It is apart from the learner so that a server that hangs in a broadcast stalls no rank and no other server.
 """
@@ -24,15 +24,15 @@ _PATIENCE = timedelta(days=1)  # The fleet has the deadline, and ends this proce
 
 
 def main() -> None:
-    port: EngineLink[Weights] = EngineLink(SenderSetup, Weights)
+    engine: EngineLink[Weights] = EngineLink(SenderSetup, Weights)
     device = pick_device()
-    group = _open_group(port, device)
-    limit = _BUCKET_BYTES // torch_dtype(port.setup.dtype).itemsize
+    group = _open_group(engine, device)
+    limit = _BUCKET_BYTES // torch_dtype(engine.setup.dtype).itemsize
     while True:
-        with safe_open(Path(port.inbox.get().folder) / WEIGHTS, "pt") as file:
+        with safe_open(Path(engine.inbox.get().folder) / WEIGHTS, "pt") as file:
             shapes = {name: file.get_slice(name).get_shape() for name in file.offset_keys()}
             buckets = fill_buckets(shapes, limit)
-            port.send(buckets)
+            engine.send(buckets)
             for bucket in buckets:
                 flat = torch.cat([file.get_tensor(name).flatten().to(device) for name in bucket])
                 group.broadcast(flat.view(torch.uint8), 0).wait()
@@ -41,7 +41,7 @@ def main() -> None:
 
 
 def fill_buckets(shapes: Bucket, limit: int) -> list[Bucket]:
-    """Only a lone tensor may pass the limit."""
+    """Groups tensors into buckets of at most `limit` values. Only a lone tensor may pass the limit."""
     buckets: list[Bucket] = []
     room = 0
     for name, shape in shapes.items():
@@ -53,20 +53,21 @@ def fill_buckets(shapes: Bucket, limit: int) -> list[Bucket]:
     return buckets
 
 
-def _open_group(port: EngineLink[Weights], device: torch.device) -> Any:
-    setup: SenderSetup = port.setup
+def _open_group(engine: EngineLink[Weights], device: torch.device) -> Any:
+    """Tells the engine the group's port, and waits for the server's ranks to join."""
+    setup: SenderSetup = engine.setup
     listener = socket.create_server((setup.host, 0))  # or the store would listen on every interface
-    number = listener.getsockname()[1]
+    port = listener.getsockname()[1]
     store: Store = TCPStore(
         setup.host,
-        number,
+        port,
         setup.size,
-        True,
-        _PATIENCE,
+        is_master=True,
+        timeout=_PATIENCE,
         wait_for_workers=False,
         master_listen_fd=listener.detach(),
     )
-    port.send(number)
+    engine.send(port)
     for prefix in (setup.group, f"{setup.group}/", f"{device.type}/"):  # as torch names them on the server
         store = PrefixStore(prefix, store)
     if device.type == "cuda":

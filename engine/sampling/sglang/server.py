@@ -52,8 +52,8 @@ class _Generated(msgspec.Struct):
     meta_info: _Meta
 
 
-class Server:
-    """`transfer` gets a version into the paused server. By default the server reads the file itself."""
+class SglangServer:
+    """One running server. `transfer` gets a version into it, and by default has it read the file."""
 
     def __init__(self, client: Client) -> None:
         self.client = client
@@ -64,7 +64,7 @@ class Server:
         self._checksums: dict[str, list[str]] = {}
 
     async def answers(self, route: str) -> bool:
-        """`model_info` answers even while generation is paused; `health` only while it works."""
+        """Whether a route answers. `model_info` does even while generation is paused; `health` does not."""
         try:
             await self.client.get(route)
         except (Fault, Died):
@@ -85,7 +85,7 @@ class Server:
             return await each(lambda _: self._complete(request, adapter), range(request.n))
 
     async def load(self, weights: Weights) -> float:
-        """Returns the mismatch on the version's check text."""
+        """Changes the weights, and returns the mismatch on the version's check text."""
         if weights.adapter:
             await self._require_base()
             await self._adapters.load(weights)
@@ -131,20 +131,18 @@ class Server:
         )
 
     async def _verify(self, weights: Weights) -> None:
-        """Every tensor that the learner changed must have changed here.
+        """Raises unless every tensor that the learner changed has changed here.
 
         SGLang skips a name that it does not know, and reports success. Its checksums depend on its device
         and sharding, so they are compared with its own earlier ones.
         """
+        reply = msgspec.json.decode(await self.client.post("weights_checker", action="checksum"))
         checksums: dict[str, list[str]] = {}
-        for rank in msgspec.json.decode(await self.client.post("weights_checker", action="checksum"))[
-            "ranks"
-        ]:
+        for rank in reply["ranks"]:
             for name, checksum in rank["checksums"].items():
                 checksums.setdefault(name, []).append(checksum)
         for name, fingerprint in weights.fingerprints.items():
-            fused = (name.replace(part, whole) for part, whole in _FUSED.items() if part in name)
-            theirs = name if name in checksums else next(fused, name)
+            theirs = name if name in checksums else _fused_name(name)
             changed = self._fingerprints.get(name, fingerprint) != fingerprint
             if theirs not in checksums or (changed and checksums[theirs] == self._checksums[theirs]):
                 raise AzrError(
@@ -201,6 +199,13 @@ class Server:
         if meta.finish_reason.type == "abort":  # it comes as a success, with part of a sample
             raise Fault(f"SGLang at {self.url} aborted a request: {meta.finish_reason.message}")
         return meta
+
+
+def _fused_name(name: str) -> str:
+    for part, whole in _FUSED.items():
+        if part in name:
+            return name.replace(part, whole)
+    return name
 
 
 def _versions(spans: list[_Span]) -> list[int]:

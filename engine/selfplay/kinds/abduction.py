@@ -47,9 +47,9 @@ def _accepts(judge: Judge, proposal: Task) -> bool:
 
 
 async def _grade(judge: Judge, task: Task, answer: str) -> bool:
-    return judge.is_data(task.program, answer) and await judge.reproduces(
-        task.program, [answer], task.outputs
-    )
+    if not judge.is_data(task.program, answer):
+        return False
+    return await judge.reproduces(task.program, [answer], task.outputs)
 
 
 ABDUCTION = Kind(

@@ -2,9 +2,10 @@
 
 import re
 
-from engine.selfplay.judge import Judge, Reason, Rejected
+from engine.selfplay.judge import Judge
 from engine.selfplay.kinds.triplet import proposer_forms
 from engine.selfplay.prompts import Form, last_block, whole_line
+from engine.selfplay.reasons import Reason, Rejected
 from engine.selfplay.task import IDENTITY, Kind, Task
 
 _NONE = "NoError"

@@ -73,15 +73,19 @@ def _read_blocks(answer: str, settings: SelfPlay) -> Task | None:
     inputs = blocks(answer, "input")
     messages = blocks(answer, "message")
     count = settings.induction_inputs
-    return Task("", tuple(inputs[:count]), message=messages[0]) if messages and len(inputs) >= count else None
+    if not messages or len(inputs) < count:
+        return None
+    return Task(program="", inputs=tuple(inputs[:count]), message=messages[0])
 
 
 def _read_script(text: str, settings: SelfPlay) -> Task | None:
     """The calls are the inputs. The first line that is a comment, if there is one, is the message."""
     inputs = CALL.findall("print(f(" + text)
     count = settings.induction_inputs
-    message = next((line.lstrip("# ") for line in text.splitlines() if line.startswith("#")), "")
-    return Task("", tuple(inputs[:count]), message=message) if len(inputs) >= count else None
+    if len(inputs) < count:
+        return None
+    comments = [line.lstrip("# ") for line in text.splitlines() if line.startswith("#")]
+    return Task(program="", inputs=tuple(inputs[:count]), message=comments[0] if comments else "")
 
 
 def _read_function(text: str, _: SelfPlay) -> str | None:

@@ -62,6 +62,7 @@ CALL = re.compile(rf"^print\(f\({ARGUMENTS}\)\)[ \t]*(?:#.*)?$", re.MULTILINE)
 
 
 def proposer_forms(goal: str) -> dict[Style, Form[Task]]:
+    """The prompts for a program and one input. `goal` tells a reasoning proposer what the solver must do."""
     return {
         "reasoning": Form(_REASONING.replace("GOAL", goal), _read_blocks),
         "compact": Form(_COMPACT, _read_script, stop=("```",)),

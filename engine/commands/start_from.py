@@ -1,0 +1,110 @@
+"""`azr train --from`: a new run takes over another's weights and buffers.
+
+They are copied into the new run's `start` folder, so the other run may go on, or go away.
+"""
+
+import json
+import shutil
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+
+from engine.config import Config
+from engine.errors import AzrError
+from engine.model.folder import locate
+from engine.node.children import python_module
+from engine.runtime.setup import RunSetup
+from engine.selfplay.kinds import KINDS
+from engine.selfplay.task_file import read_seeds
+from engine.store.buffers import read_buffers
+from engine.store.run import Run
+from engine.store.run_dir import RunDir
+
+_MODEL = "model"
+_TASKS = "tasks.jsonl"
+_ORIGIN = "origin.json"
+
+
+def with_model_of(source: Run, config: Config) -> Config:
+    """The config with the source's model. Raises if the source has nothing to start from."""
+    if not source.checkpoints():
+        raise AzrError(f"{source.path} has no checkpoint to start from.")
+    return msgspec.structs.replace(config, model=source.config.model)
+
+
+def check_start(source: Run, config: Config) -> None:
+    """Refuses a start that would lose what the source learned. `config` must have its precision settled."""
+    old = source.config.learner
+    merges = old.lora_rank and not _continues_adapters(source, config)
+    if merges and config.learner.lora_rank and config.dtype == "bfloat16":
+        raise AzrError(
+            f"The adapters of {source.path} would be merged into a bfloat16 base, which rounds much of them "
+            f"away. To go on training them, set learner.lora_rank = {old.lora_rank} and learner.lora_alpha = "
+            f'{old.lora_alpha}. Or set precision = "float32".'
+        )
+
+
+def copy_start(source: Run, setup: RunSetup, directory: RunDir) -> None:
+    """Fills the directory's `start` folder from the source's last checkpoint, unless it has been."""
+    origin = directory.start / _ORIGIN
+    if origin.exists() and json.loads(origin.read_bytes())["run"] == str(source.path):
+        return
+    if origin.exists() or directory.is_seeded():
+        raise AzrError(
+            f"{directory.path} is a run already, and --from starts a new one. Choose another --run-dir."
+        )
+    version = source.checkpoints()[-1]
+    partial = directory.start.with_suffix(".partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir()
+    _export(source, version, partial / _MODEL, adapter=_continues_adapters(source, setup.config))
+    _write_tasks(source, version, setup, partial / _TASKS)
+    (partial / _ORIGIN).write_text(json.dumps({"run": str(source.path), "steps": version}) + "\n")
+    partial.rename(directory.start)
+
+
+def with_start(setup: RunSetup, directory: RunDir) -> RunSetup:
+    """The setup with the weights and the tasks of the directory's `start` folder, if it has one."""
+    if not directory.start.exists():
+        return setup
+    tasks = read_seeds(directory.start / _TASKS, KINDS | setup.rules.kinds)
+    return replace(
+        setup,
+        model=replace(setup.model, source=locate(str(directory.start / _MODEL))),
+        rules=replace(setup.rules, seeds=[*tasks, *setup.rules.seeds]),
+    )
+
+
+def _continues_adapters(source: Run, config: Config) -> bool:
+    old = source.config.learner
+    new = config.learner
+    return old.lora_rank > 0 and (old.lora_rank, old.lora_alpha) == (new.lora_rank, new.lora_alpha)
+
+
+def _export(source: Run, version: int, folder: Path, adapter: bool) -> None:
+    """Exports the master weights. A child does it, since the engine never imports torch."""
+    command = [*python_module("engine"), "export", str(source.path), str(folder)]
+    command += [f"--step={version}", "--dtype=float32"]
+    if adapter:
+        command.append("--adapter")
+    result = subprocess.run(command, capture_output=True, text=True)
+    if result.returncode:
+        cause = result.stderr.strip().rpartition("\n")[2].removeprefix("azr: ")
+        raise AzrError(
+            f"Cannot copy the weights of {source.path}: {cause or f'exit status {result.returncode}'}"
+        )
+
+
+def _write_tasks(source: Run, version: int, setup: RunSetup, file: Path) -> None:
+    """Writes the source's buffers as a seed file, but for kinds of the user's that are no longer played."""
+    [last_step] = source.steps(step=version - 1)
+    buffers = read_buffers(source.path, source.config, last_step.solve_rate, version)
+    with file.open("w", encoding="utf-8") as lines:
+        for kind, tasks in buffers.tasks().items():
+            if kind not in KINDS and kind not in setup.rules.kinds:
+                continue
+            for task in tasks:
+                line = {"kind": kind, "program": task.program, "inputs": task.inputs, "message": task.message}
+                lines.write(json.dumps(line) + "\n")

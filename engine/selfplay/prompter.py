@@ -1,0 +1,58 @@
+"""Turns a kind's forms into the token ids that the model gets."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from engine.config import Config, SelfPlay
+from engine.errors import AzrError
+from engine.selfplay.context import ProposerContext
+from engine.selfplay.task import Kind, Task
+from sandbox import PURE_MODULES
+
+
+class TextCodec(Protocol):
+    """A model's tokenizer, or the planner's stand-in for one."""
+
+    async def encode(self, text: str, opening: str | None = None) -> Sequence[int]: ...
+
+    def decode(self, ids: Sequence[int]) -> str: ...
+
+
+@dataclass
+class Prompter:
+    """Makes the prompts of both roles, in the style in use."""
+
+    settings: SelfPlay
+    tokenizer: TextCodec
+    modules: Sequence[str]  # what programs may import
+
+    @classmethod
+    def of(cls, config: Config, tokenizer: TextCodec) -> "Prompter":
+        return cls(config.selfplay, tokenizer, (*PURE_MODULES, *config.sandbox.extra_modules))
+
+    async def to_propose(self, context: ProposerContext) -> Sequence[int]:
+        form = context.kind.propose[self.settings.style]
+        text, opening = form.render(
+            self.settings, modules=self.modules, references=context.references, helpers=context.helpers
+        )
+        return await self.tokenizer.encode(text, opening)
+
+    async def to_solve(self, kind: Kind, task: Task) -> Sequence[int]:
+        form = kind.solve[self.settings.style]
+        text, opening = form.render(self.settings, modules=self.modules, task=task)
+        return await self.tokenizer.encode(text, opening)
+
+    def fits(self, prompt: Sequence[int]) -> bool:
+        return len(prompt) <= self.settings.max_prompt_tokens
+
+    async def check_limits(self, kind: Kind) -> None:
+        """Makes sure that the identity task fits, since every other fallback ends there."""
+        proposing = await self.to_propose(ProposerContext(kind, [kind.identity]))
+        solving = await self.to_solve(kind, kind.identity)
+        for prompt in (proposing, solving):
+            if not self.fits(prompt):
+                raise AzrError(
+                    f"The shortest {kind.name} prompts take {len(prompt)} tokens. "
+                    "Raise selfplay.max_prompt_tokens well above that."
+                )

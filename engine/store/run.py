@@ -1,0 +1,85 @@
+"""A run, live or finished, for those who read it."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any, Unpack
+
+from engine import config_file
+from engine.config import Config, Precision
+from engine.evaluation.result import SuiteScore
+from engine.store import database
+from engine.store.checkpoints import Checkpoints
+from engine.store.listing import Filters, Listable, Record, list_records
+from engine.store.records import EvaluationRecord, FlagRecord, RolloutRecord, StepSummary, TaskRecord
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run's directory, read afresh by each call. Made by `open_run`."""
+
+    path: Path
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    @property
+    def model(self) -> Path:
+        """The folder with the last checkpoint's model or adapter."""
+        return Checkpoints(self.path).model
+
+    @property
+    def config(self) -> Config:
+        """The config that it last started with, as that was fitted to the hardware."""
+        return config_file.build(database.read_settings(self.path))
+
+    def checkpoints(self) -> list[int]:
+        """The number of steps in each checkpoint that is kept."""
+        return Checkpoints(self.path).versions()
+
+    def precision(self, version: int) -> Precision:
+        """The policy's type after this many steps."""
+        steps = self.steps(step=version - 1)
+        return steps[0].precision if steps else self.config.dtype
+
+    def steps(self, limit: int | None = None, **filters: Unpack[Filters]) -> list[StepSummary]:
+        return self._list("steps", limit, filters)
+
+    def tasks(self, limit: int | None = None, **filters: Unpack[Filters]) -> list[TaskRecord]:
+        return self._list("tasks", limit, filters)
+
+    def rollouts(self, limit: int | None = None, **filters: Unpack[Filters]) -> list[RolloutRecord]:
+        return self._list("rollouts", limit, filters)
+
+    def flags(self, limit: int | None = None, **filters: Unpack[Filters]) -> list[FlagRecord]:
+        return self._list("flags", limit, filters)
+
+    def stream(self, table: Listable, **filters: Unpack[Filters]) -> Iterator[Record]:
+        """One of the four lists above, a record at a time, for a run that is larger than memory."""
+        return list_records(self.path, table, filters)
+
+    def evaluations(self) -> list[EvaluationRecord]:
+        rows = database.select(self.path, "SELECT * FROM evaluations ORDER BY step, suite")
+        return [
+            EvaluationRecord(row["step"] + 1, SuiteScore.from_json(json.loads(row["scores"]))) for row in rows
+        ]
+
+    def _list(self, table: Listable, limit: int | None, filters: Filters) -> list[Any]:
+        return list(islice(list_records(self.path, table, filters), limit))
+
+
+# A run, or its directory.
+RunLike = Run | Path | str
+
+
+def open_run(run: RunLike) -> Run:
+    """Opens a run to read. Raises if the folder is not one."""
+    path = Path(run).expanduser()
+    database.read_settings(path)
+    return Run(path.resolve())
