@@ -35,7 +35,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    """The pool loads on first use, because importing trio takes longer than reading a config should."""
+    """Loads the pool on first use, because importing trio takes longer than reading a config should."""
     if name not in __all__:
         raise AttributeError(f"module 'sandbox' has no attribute {name!r}")
     from sandbox import pool

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from enum import IntEnum
+from itertools import product
 
 import msgspec
 import trio
@@ -16,7 +17,7 @@ from sandbox.settings import Settings
 from sandbox.syscalls import compile_filter
 from sandbox.worker import Flavour, SandboxError, Walls, Worker
 
-RETRY_PAUSES = (0, 0.1, 1)
+RETRY_PAUSES = (0, 0.1, 1)  # Seconds before each new attempt at a job.
 
 # Passes only if a module loads lazily and the filter is in force.
 SELF_TEST = """
@@ -27,6 +28,8 @@ def f():
     except PermissionError:
         return "é".encode("cp1252")
 """
+SELF_TEST_VALUE = b"\xe9"
+SELF_TEST_SECONDS = 10
 
 
 class Status(IntEnum):
@@ -46,7 +49,11 @@ class Status(IntEnum):
 
 
 class Result(msgspec.Struct, frozen=True):
-    """With Status.OK, `text` is the printed form of `value`. Otherwise it is the job's untrusted excuse."""
+    """The outcome of a job.
+
+    With Status.OK, `text` is the printed form of `value`. Otherwise it says what went wrong, and is not to be
+    trusted, since the job may have written it.
+    """
 
     status: Status
     text: str = ""
@@ -54,7 +61,10 @@ class Result(msgspec.Struct, frozen=True):
 
 
 class Sandbox:
-    """Made by `open_sandbox`. Any number of tasks may call `run` at once; they are served in order."""
+    """A pool of workers that run untrusted programs, made by `open_sandbox`.
+
+    Any number of tasks may call `run` at once; they are served in order.
+    """
 
     def __init__(self, settings: Settings, walls: Walls) -> None:
         self.settings = settings
@@ -84,24 +94,27 @@ class Sandbox:
         # Forking a worker with no modules loaded is much cheaper, and most programs import nothing.
         flavour = Flavour(interpreter, preload="import" in program or "import" in arguments)
         async with self._slots:
-            job = marshal.dumps((program, unix_lines(arguments), is_data(program, arguments), gate))
-            return await self._persist(flavour, job, cpu_seconds or self.settings.cpu_seconds)
+            input_is_data = is_data(program, arguments)
+            job = _encode(program, unix_lines(arguments), input_is_data=input_is_data, gate=gate)
+            return await self._run_with_retries(flavour, job, cpu_seconds or self.settings.cpu_seconds)
 
-    async def _persist(self, flavour: Flavour, job: bytes, cpu_seconds: float) -> Result:
+    async def _run_with_retries(self, flavour: Flavour, job: bytes, cpu_seconds: float) -> Result:
         pauses = iter(RETRY_PAUSES)
         while True:
             try:
                 return await self._attempt(flavour, job, cpu_seconds)
             except OSError as fault:
-                if (pause := next(pauses, None)) is None:
+                pause = next(pauses, None)
+                if pause is None:
                     raise SandboxError(
                         f"a job keeps failing through no fault of its own: {fault}. "
                         "If memory or CPU is short, lower sandbox.workers or sandbox.memory_mb."
                     ) from fault
-            await self._retire(flavour)  # What killed one worker may have killed the idle ones too.
+            await self._stop_idle(flavour)  # What killed one worker may have killed the idle ones too.
             await trio.sleep(pause)
 
     async def _attempt(self, flavour: Flavour, job: bytes, cpu_seconds: float) -> Result:
+        """Runs a job once, on an idle worker or a new one. Raises OSError for a fault of ours."""
         if self._closed:
             raise SandboxError("the sandbox is closed")
         idle = self._idle[flavour]
@@ -113,27 +126,37 @@ class Sandbox:
             raise
         idle.append(worker)
         if self._closed:
-            await self._retire(flavour)
+            await self._stop_idle(flavour)
         return decode(Status(code), written, self.settings.output_chars)
 
-    async def _retire(self, flavour: Flavour) -> None:
+    async def _stop_idle(self, flavour: Flavour) -> None:
         while self._idle[flavour]:
             await self._idle[flavour].pop().stop()
 
     async def _close(self) -> None:
         self._closed = True
         for flavour in list(self._idle):
-            await self._retire(flavour)
+            await self._stop_idle(flavour)
 
-    async def _test(self) -> None:
-        job = marshal.dumps((SELF_TEST, "", True, False))
-        result = await self._attempt(Flavour(0, preload=True), job, cpu_seconds=10)
-        if result.value != b"\xe9":
+    async def _self_test(self) -> None:
+        """Raises OSError unless a job runs, and is confined, behind these walls."""
+        job = _encode(SELF_TEST, "", input_is_data=True, gate=False)
+        flavour = Flavour(interpreter=0, preload=True)
+        result = await self._attempt(flavour, job, cpu_seconds=SELF_TEST_SECONDS)
+        if result.value != SELF_TEST_VALUE:
             raise ConnectionError(f"the self-test gave {result.status.name} {result.text}")
 
 
+def _encode(program: str, arguments: str, *, input_is_data: bool, gate: bool) -> bytes:
+    """A job as `guest.job.Runner` reads it."""
+    return marshal.dumps((program, arguments, input_is_data, gate))
+
+
 def decode(status: Status, written: bytes, limit: int) -> Result:
-    """Whatever bytes a job wrote. A value is printed anew, so no text of the job's choosing survives."""
+    """The result of a job that ended with `status`, whatever bytes it wrote.
+
+    A value is printed anew, so no text of the job's choosing survives.
+    """
     text = written.decode(errors="replace")
     if status is not Status.OK:
         return Result(status, text[:limit])
@@ -142,36 +165,45 @@ def decode(status: Status, written: bytes, limit: int) -> Result:
             raise TooLarge(f"over {limit} characters")
         value = read(text)
         return Result(status, write(value, limit), value)
+    except TooLarge as error:
+        return Result(Status.TOO_LARGE, str(error))
     except NotData as error:
-        return Result(Status.TOO_LARGE if isinstance(error, TooLarge) else Status.NOT_DATA, str(error))
+        return Result(Status.NOT_DATA, str(error))
 
 
 @asynccontextmanager
 async def open_sandbox(settings: Settings) -> AsyncIterator[Sandbox]:
     """A sandbox with every layer that works here. Raises SandboxError if those are not enough."""
-    box = await _strongest(settings)
+    box = await _open_strongest(settings)
     try:
         yield box
     finally:
         await box._close()
 
 
-async def _strongest(settings: Settings) -> Sandbox:
+def _walls_to_try(settings: Settings) -> list[Walls]:
+    """Each set of walls that the settings allow, from the strongest down."""
+    namespaces = (True, False) if settings.namespaces else (False,)
+    landlock = (True, False) if settings.landlock else (False,)
+    return [Walls(*choice) for choice in product(namespaces, landlock)]
+
+
+async def _open_strongest(settings: Settings) -> Sandbox:
+    """A sandbox behind the strongest walls that pass the self-test."""
     try:
         compile_filter(files=True)
     except (ImportError, RuntimeError, OSError) as error:
         raise SandboxError(f"libseccomp is needed (apt-get install libseccomp2): {error}") from error
     faults = []
-    for namespaces in (True, False) if settings.namespaces else (False,):
-        for landlock in (True, False) if settings.landlock else (False,):
-            box = Sandbox(settings, Walls(namespaces, landlock))
-            try:
-                await box._test()
-            except OSError as fault:
-                faults.append(f"\n  with {', '.join(box.layers)}: {fault}")
-                await box._close()
-            else:
-                return box
+    for walls in _walls_to_try(settings):
+        box = Sandbox(settings, walls)
+        try:
+            await box._self_test()
+        except OSError as fault:
+            faults.append(f"\n  with {', '.join(box.layers)}: {fault}")
+            await box._close()
+        else:
+            return box
     raise SandboxError(
         "no sandbox can start. It needs Linux with seccomp filters allowed (as in Docker's default profile), "
         f"/proc mounted, and every module in sandbox.extra_modules installed.{''.join(faults)}"

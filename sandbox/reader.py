@@ -30,10 +30,12 @@ _TOKEN = re.compile(
       | (?P<mark> . | \Z ) )""",
     re.VERBOSE | re.DOTALL,
 )
+# A top-level class: a class statement, or a name bound to a named tuple or an enum.
 _CLASS = re.compile(r"^class[ \t]+(\w+)|^(\w+) *= *(?:\w+\.)?(?:namedtuple|NamedTuple|Enum)\(", re.MULTILINE)
 _DECIMAL = re.compile(r"[-+]?(?:Infinity|(?:[0-9]++\.?[0-9]*+|\.[0-9]++)(?:[eE][-+]?[0-9]{1,9})?)")
 _CONSTANTS = {"None": None, "True": True, "False": False}
-_END = ""
+_END = ""  # The token at the end of the text.
+_QUOTED_NAME_CHARS = 40  # How much of a name an error message repeats.
 
 
 def read(text: str) -> object:
@@ -60,38 +62,47 @@ def is_data(program: str, arguments: str) -> bool:
 
 
 def unix_lines(text: str) -> str:
-    """Makes sure that this reader and Python agree on where a comment ends."""
+    """`text` with Unix line ends, so that this reader and Python agree on where a comment ends."""
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 class _Reader:
-    """Recursive descent. `kind` and `token` describe the next token."""
+    """A parser of data, by recursive descent.
+
+    `token` is the text of the next token, and `kind` is its group in `_TOKEN`. `classes` names the program's
+    own classes, which the text may call.
+    """
 
     def __init__(self, text: str, classes: Collection[str]) -> None:
         self.tokens = _TOKEN.finditer(unix_lines(text))
         self.classes = classes
         self.depth = 0
-        self.kind = self.token = ""
+        self.kind = ""
+        self.token = ""
         self.take()
 
     def take(self) -> str:
+        """Returns the next token and moves past it."""
         taken = self.token
-        if match := next(self.tokens, None):
+        match = next(self.tokens, None)
+        if match:
             self.kind = match.lastgroup or ""
             self.token = match[self.kind]
         return taken
 
     def skip(self, mark: str) -> bool:
-        if found := self.token == mark:
-            self.take()
-        return found
+        """Moves past the next token if it is `mark`, and says whether it was."""
+        if self.token != mark:
+            return False
+        self.take()
+        return True
 
     def expect(self, mark: str) -> None:
         if not self.skip(mark):
             raise NotData(f"expected {mark or 'the end'}")
 
     def more(self, close: str) -> bool:
-        """After an item: whether another comes before `close`."""
+        """Moves past what follows an item, and says whether another item comes before `close`."""
         if self.skip(","):
             return not self.skip(close)
         self.expect(close)
@@ -101,7 +112,7 @@ class _Reader:
         kind = self.kind
         if kind == "string":
             text: Any = _string(self.take())
-            while self.kind == "string":
+            while self.kind == "string":  # Adjacent literals are one string.
                 text += _string(self.take())
             return text
         if kind == "name":
@@ -127,19 +138,26 @@ class _Reader:
         return value
 
     def items(self, first: Any, close: str) -> list[Any]:
+        """`first`, which has been read already, and the items after it up to `close`."""
         values = [first]
         while self.more(close):
             values.append(self.inner())
         return values
 
     def group(self, close: str) -> Any:
+        """A lone value up to `close`, or a tuple if there is a comma."""
         first = self.inner()
-        return first if self.skip(close) else tuple(self.items(first, close))
+        if self.skip(close):
+            return first
+        return tuple(self.items(first, close))
 
     def braces(self) -> set[Any] | dict[Any, Any]:
+        """The set or dict after an opening brace. It has at least one item."""
         first = self.inner()
         if not self.skip(":"):
-            return set(_spread(self.items(first, "}")))
+            members = self.items(first, "}")
+            _check_collisions(members)
+            return set(members)
         pairs = [(first, self.inner())]
         while self.more("}"):
             key = self.inner()
@@ -164,6 +182,7 @@ class _Reader:
         return value
 
     def named(self, name: str) -> Any:
+        """The constant or the call that starts with `name`, which has been taken already."""
         if name in _CONSTANTS:
             return _CONSTANTS[name]
         if name == "inf":
@@ -171,13 +190,18 @@ class _Reader:
         self.expect("(")
         if name in self.classes:
             self.arguments(")")
-            return object()
+            return object()  # Only a job can build the instance.
         if name == "defaultdict":
             return self.defaultdict()
-        return _construct(name, *self.arguments(")"))
+        positional, keywords = self.arguments(")")
+        return _construct(name, positional, keywords)
 
     def defaultdict(self) -> Any:
-        """The only place where a name, or the `<class 'int'>` that Python prints, stands without a call."""
+        """The defaultdict after `defaultdict(`.
+
+        Its factory is the only place where a name, or the `<class 'int'>` that Python prints, stands without
+        a call.
+        """
         factory = self.take()
         if factory != "None" and factory not in FACTORIES:
             raise NotData("a defaultdict's factory must be a built-in type or None")
@@ -188,6 +212,7 @@ class _Reader:
         raise NotData("this defaultdict is not in printed form")
 
     def arguments(self, close: str) -> tuple[list[Any], dict[str, Any]]:
+        """The positional and the keyword arguments up to `close`."""
         positional: list[Any] = []
         keywords: dict[str, Any] = {}
         more = not self.skip(close)
@@ -204,7 +229,10 @@ class _Reader:
 
 
 def _construct(name: str, positional: list[Any], keywords: dict[str, Any]) -> Any:
-    """Builds only what is already spelled out: no counting, reducing, dropping or converting."""
+    """The value of a constructor's call in printed form.
+
+    It builds only what is already spelled out: no counting, reducing, dropping or converting.
+    """
     kinds = [type(value).__name__ for value in positional]
     match name, kinds, list(keywords):
         case "float", ["str"], [] if positional[0].lower().lstrip("+-") in ("inf", "infinity"):
@@ -219,7 +247,7 @@ def _construct(name: str, positional: list[Any], keywords: dict[str, Any]) -> An
             return range(*positional)
         case "deque", [] | ["list"], [] | ["maxlen"]:
             queue = deque(*positional, **keywords)
-            if len(queue) == sum(map(len, positional)):
+            if len(queue) == sum(map(len, positional)):  # Or `maxlen` has dropped some.
                 return queue
         case "Counter", [] | ["dict"], []:
             return Counter(*positional)
@@ -230,33 +258,40 @@ def _construct(name: str, positional: list[Any], keywords: dict[str, Any]) -> An
         case "Fraction", ["int", "int"], [] if positional[1] > 0 and math.gcd(*positional) == 1:
             return Fraction(*positional)
         case "Decimal", ["str"], [] if _DECIMAL.fullmatch(positional[0]):
-            if abs((decimal := Decimal(*positional)).adjusted()) <= MAX_EXPONENT:
+            decimal = Decimal(*positional)
+            if abs(decimal.adjusted()) <= MAX_EXPONENT:
                 return decimal
-    raise NotData(f"{name[:40]}(...) is not data in printed form")
+    raise NotData(f"{name[:_QUOTED_NAME_CHARS]}(...) is not data in printed form")
 
 
 def _mapping(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
-    _spread([key for key, _ in pairs])
+    _check_collisions([key for key, _ in pairs])
     return dict(pairs)
 
 
-def _spread(keys: list[Any]) -> list[Any]:
-    if len(keys) > MAX_COLLISIONS and max(Counter(map(hash, keys)).values()) > MAX_COLLISIONS:
+def _check_collisions(keys: list[Any]) -> None:
+    if len(keys) <= MAX_COLLISIONS:
+        return
+    keys_per_hash = Counter(map(hash, keys))
+    if max(keys_per_hash.values()) > MAX_COLLISIONS:
         raise TooLarge("too many keys share a hash")
-    return keys
 
 
 def _number(token: str) -> Any:
     if not token.isascii() or not token.removeprefix(".")[:1].isdigit():
         raise NotData("expected a number")
     if token.isdigit() or token[:2].lower() in ("0x", "0o", "0b") or token.replace("_", "").isdigit():
-        if len(token) > MAX_INT_BITS or (whole := int(token, 0)).bit_length() > MAX_INT_BITS:
-            raise TooLarge(f"an integer of over {MAX_INT_BITS} bits")
-        return whole
+        if len(token) <= MAX_INT_BITS:  # A longer one is not even converted.
+            integer = int(token, 0)
+            if integer.bit_length() <= MAX_INT_BITS:
+                return integer
+        raise TooLarge(f"an integer of over {MAX_INT_BITS} bits")
     return complex(token) if token[-1] in "jJ" else float(token)
 
 
 def _string(token: str) -> Any:
+    """The str or bytes that one literal spells."""
+    # With no prefix, triple quote or escape, it is just what lies between the quotes.
     if token[0] in "'\"" and token[1] != token[0] and "\\" not in token:
         return token[1:-1]
     with warnings.catch_warnings(action="ignore"):  # An unknown escape such as \d is legal, with a warning.

@@ -36,7 +36,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 
 
 def usable_cores() -> int:
-    """A container sees all of the host's cores, but may use only its quota."""
+    """How many cores this process can keep busy. A container sees all of the host's, but has a quota."""
     cores = len(os.sched_getaffinity(0))
     try:
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())

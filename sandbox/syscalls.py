@@ -21,27 +21,34 @@ ALWAYS = (
 )
 WITH_FILES = ("fstat", "stat", "newfstatat", "getdents64")
 NOT_PLAIN_READING = os.O_ACCMODE | os.O_CREAT | os.O_TRUNC | os.O_PATH
-FUTEX_OPERATION = 0x7F
+FUTEX_OPERATION_MASK = 0x7F
 FUTEX_WAKE = 1
+OPTIMIZE_AS_TREE = 2
 
 
 @functools.cache
 def compile_filter(files: bool) -> bytes:
-    """BPF for this machine. `files` allows opening to read, for when another layer limits what."""
+    """The filter as BPF for this machine.
+
+    `files` lets a job open files to read them. It is for when another layer limits which files.
+    """
     import pyseccomp as seccomp  # Importing it runs ldconfig, and fails where libseccomp is missing.
 
     rules = seccomp.SyscallFilter(seccomp.ERRNO(errno.EPERM))
     rules.set_attr(seccomp.Attr.ACT_BADARCH, seccomp.KILL_PROCESS)
     # The kernel runs a new filter on every call number, in every fork, so a tree loads faster than a list.
     with contextlib.suppress(OSError):  # libseccomp before 2.5.
-        rules.set_attr(seccomp.Attr.CTL_OPTIMIZE, 2)
-    for name in ALWAYS + (WITH_FILES if files else ()):
+        rules.set_attr(seccomp.Attr.CTL_OPTIMIZE, OPTIMIZE_AS_TREE)
+    allowed = ALWAYS + WITH_FILES if files else ALWAYS
+    for name in allowed:
         rules.add_rule(seccomp.ALLOW, name)
-    rules.add_rule(seccomp.ALLOW, "futex", seccomp.Arg(1, seccomp.MASKED_EQ, FUTEX_OPERATION, FUTEX_WAKE))
+    only_waking = seccomp.Arg(1, seccomp.MASKED_EQ, FUTEX_OPERATION_MASK, FUTEX_WAKE)
+    rules.add_rule(seccomp.ALLOW, "futex", only_waking)
     # A timer on the job's own CPU time, so that a harness can limit each of its tests.
     rules.add_rule(seccomp.ALLOW, "setitimer", seccomp.Arg(0, seccomp.EQ, signal.ITIMER_PROF))
     if files:
-        rules.add_rule(seccomp.ALLOW, "openat", seccomp.Arg(2, seccomp.MASKED_EQ, NOT_PLAIN_READING, 0))
+        only_reading = seccomp.Arg(2, seccomp.MASKED_EQ, NOT_PLAIN_READING, 0)
+        rules.add_rule(seccomp.ALLOW, "openat", only_reading)
         rules.add_rule(seccomp.ALLOW, "fcntl", seccomp.Arg(1, seccomp.EQ, fcntl.F_GETFD))
     with os.fdopen(memory_file("filter"), "w+b") as file:
         rules.export_bpf(file)

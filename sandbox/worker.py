@@ -9,7 +9,7 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import BinaryIO, NamedTuple, Self
 
 import trio
 
@@ -20,7 +20,9 @@ from sandbox.syscalls import compile_filter
 
 START_SECONDS = 120
 STOP_SECONDS = 2
-UTF8_BYTES = 4
+UTF8_BYTES = 4  # The most that one character takes.
+JOB_FRAMING_BYTES = 64  # Room for what marshal adds to a job's text.
+# The path holds this package's folder only while `guest` is imported.
 BOOT = "import sys; sys.path.append(sys.argv.pop()); from guest.serve import main; sys.path.pop(); main()"
 
 
@@ -36,15 +38,22 @@ class Walls(NamedTuple):
 
     @property
     def layers(self) -> tuple[str, ...]:
-        files = [name for name, used in zip(self._fields, self, strict=True) if used] or ["no-files"]
-        return (*files, "seccomp", "rlimits")
+        """The names of all the layers in force."""
+        optional = []
+        if self.namespaces:
+            optional.append("namespaces")
+        if self.landlock:
+            optional.append("landlock")
+        if not optional:
+            optional.append("no-files")
+        return (*optional, "seccomp", "rlimits")
 
 
 class Flavour(NamedTuple):
-    """Workers of one flavour are interchangeable."""
+    """How a worker was started. Workers of one flavour are interchangeable."""
 
-    interpreter: int
-    preload: bool
+    interpreter: int  # Picks the hash seed and the heap layout.
+    preload: bool  # Whether the common and the extra modules are imported ahead.
 
 
 class Worker:
@@ -57,49 +66,44 @@ class Worker:
 
     @classmethod
     async def start(cls, settings: Settings, walls: Walls, flavour: Flavour) -> Self:
+        """Starts a worker and waits until it is ready. Raises OSError if it cannot start."""
         with contextlib.ExitStack() as until_ready, os.fdopen(memory_file("stderr"), "rb") as stderr:
-            ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-            until_ready.enter_context(ours).setblocking(False)
-            with theirs:
-                ours.send(_plan(settings, walls, flavour))
-                process = await trio.lowlevel.open_process(
-                    [sys.executable, "-S", "-P", "-X", "utf8", "-c", BOOT, str(Path(__file__).parent)],
-                    stdin=theirs.fileno(),
-                    stdout=subprocess.DEVNULL,
-                    stderr=stderr,
-                    env=_environment(flavour),
-                    cwd="/",
-                    start_new_session=True,
-                )
-            worker = cls(process, ours, settings)
+            host_end, worker_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+            until_ready.enter_context(host_end)
+            host_end.setblocking(False)
+            with worker_end:
+                host_end.send(_plan(settings, walls, flavour))
+                process = await _spawn(flavour, control=worker_end, stderr=stderr)
+            worker = cls(process, host_end, settings)
             try:
                 await worker._receive(START_SECONDS)
             except BaseException as error:
                 await worker.stop()
                 if isinstance(error, OSError):
-                    stderr.seek(0)
-                    last_words = stderr.read().decode(errors="replace").strip().rpartition("\n")[2]
-                    raise ConnectionError(last_words or error) from None
+                    raise ConnectionError(_last_line(stderr) or error) from None
                 raise
             until_ready.pop_all()
             return worker
 
     async def run(self, job: bytes, cpu_seconds: float) -> tuple[int, bytes]:
-        """The job's exit code and what it wrote. Raises OSError for a fault of ours."""
-        slate = memory_file("slate")
+        """Runs a job, and returns its exit code and what it wrote. Raises OSError for a fault of ours."""
+        job_file = memory_file("job")
         try:
-            os.write(slate, job)
-            rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [slate]))
-            self._control.sendmsg([protocol.ORDER.pack(cpu_seconds, len(job))], [rights], socket.MSG_NOSIGNAL)
-            [code] = await self._receive(2 * protocol.patience(cpu_seconds))
+            os.write(job_file, job)
+            order = protocol.ORDER.pack(cpu_seconds, len(job))
+            descriptor = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [job_file]))
+            self._control.sendmsg([order], [descriptor], socket.MSG_NOSIGNAL)
+            [code] = await self._receive(2 * protocol.wall_clock_limit(cpu_seconds))
             if code == protocol.LOST:
                 raise ConnectionError("the job was starved of CPU, or killed from outside")
-            return code, os.pread(slate, self._output_bytes + 1, len(job))
+            # The result follows the job. One byte more than the limit shows that it is too long.
+            written = os.pread(job_file, self._output_bytes + 1, len(job))
+            return code, written
         finally:
-            os.close(slate)
+            os.close(job_file)
 
     async def stop(self) -> None:
-        """Returns once the process has gone. Hanging up lets it reap its own children first."""
+        """Ends the process and waits for it. Hanging up first lets it reap its own children."""
         self._control.close()
         with trio.move_on_after(STOP_SECONDS, shield=True):
             await self._process.wait()
@@ -111,31 +115,58 @@ class Worker:
     async def _receive(self, seconds: float) -> bytes:
         with trio.move_on_after(seconds):
             await trio.lowlevel.wait_readable(self._control)
-            if message := self._control.recv(len(protocol.READY)):
-                return message
-            raise ConnectionError("the worker died")
+            message = self._control.recv(len(protocol.READY))  # No message is longer.
+            if not message:
+                raise ConnectionError("the worker died")
+            return message
         raise TimeoutError(f"the worker was silent for {seconds:.0f} s")
 
 
+async def _spawn(flavour: Flavour, control: socket.socket, stderr: BinaryIO) -> trio.Process:
+    """Starts an interpreter that runs `guest.serve`, with `control` as its standard input."""
+    return await trio.lowlevel.open_process(
+        [sys.executable, "-S", "-P", "-X", "utf8", "-c", BOOT, str(Path(__file__).parent)],
+        stdin=control.fileno(),
+        stdout=subprocess.DEVNULL,
+        stderr=stderr,
+        env=_environment(flavour),
+        cwd="/",
+        start_new_session=True,
+    )
+
+
+def _last_line(file: BinaryIO) -> str:
+    file.seek(0)
+    text = file.read().decode(errors="replace")
+    return text.strip().rpartition("\n")[2]
+
+
 def _plan(settings: Settings, walls: Walls, flavour: Flavour) -> bytes:
+    """The host's first message, which tells a worker how to set itself up."""
+    files = walls.namespaces or walls.landlock
+    # A program, an input and an output.
+    job_file_chars = 2 * settings.source_chars + settings.output_chars
     plan = {
-        **walls._asdict(),
-        **flavour._asdict(),
-        "files": any(walls),
-        "filter": compile_filter(any(walls)),
+        "namespaces": walls.namespaces,
+        "landlock": walls.landlock,
+        "interpreter": flavour.interpreter,
+        "preload": flavour.preload,
+        "files": files,
+        "filter": compile_filter(files),
         "extra_modules": tuple(settings.extra_modules),
         "path": [str(Path(entry).absolute()) for entry in sys.path] if settings.extra_modules else [],
         "memory_bytes": settings.memory_mb << 20,
         "output_chars": settings.output_chars,
-        "slate_bytes": UTF8_BYTES * (2 * settings.source_chars + settings.output_chars) + 64,
+        "job_file_bytes": UTF8_BYTES * job_file_chars + JOB_FRAMING_BYTES,
     }
     return marshal.dumps(plan)
 
 
 def _environment(flavour: Flavour) -> dict[str, str]:
-    """Only what the interpreter needs to start. The worker clears even this."""
+    """A worker's environment: only what the interpreter needs to start. The worker clears even this."""
+    inherited = {name: os.environ[name] for name in ("LD_LIBRARY_PATH", "PYTHONHOME") if name in os.environ}
     return {
-        **{name: os.environ[name] for name in ("LD_LIBRARY_PATH", "PYTHONHOME") if name in os.environ},
+        **inherited,
         "PYTHONHASHSEED": str(1 + flavour.interpreter),
         "LD_BIND_NOW": "1",  # Or each fork resolves the same symbols again.
         "OMP_NUM_THREADS": "1",  # A process with threads can neither enter namespaces nor fork safely.

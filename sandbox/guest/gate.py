@@ -23,8 +23,12 @@ PURE_MODULES = (
 IMPURE_BUILTINS = ("open", "input", "breakpoint")
 
 
-class Gate:
-    """`refuse` ends the job on the spot, so that a program cannot catch the refusal and carry on."""
+class SafetyGate:
+    """Refuses imports of modules that are not allowed, and calls of the impure built-ins.
+
+    A gated program runs with `builtins` in place of Python's own. `refuse` ends the job on the spot, so that
+    a program cannot catch the refusal and carry on.
+    """
 
     def __init__(self, extra_modules: Iterable[str], refuse: Callable[[str], NoReturn]) -> None:
         self.allowed = {name.partition(".")[0] for name in (*PURE_MODULES, *extra_modules)}
@@ -34,7 +38,7 @@ class Gate:
             self.builtins[name] = lambda *args, _name=name, **keywords: refuse(f"{_name}()")
 
     def inspect(self, code: CodeType) -> None:
-        """Refuses an import statement even where this input does not reach it."""
+        """Checks every import statement in `code`, even those that this input does not reach."""
         for name in _imports(code):
             if not self._allows(name):
                 self.refuse(f"import {name}")
@@ -45,6 +49,7 @@ class Gate:
     def _import(
         self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
     ) -> Any:
+        """The program's `__import__`."""
         if level == 0 and self._allows(name):
             return __import__(name, globals, locals, fromlist)
         if fromlist == [] and globals is not None:
@@ -55,14 +60,16 @@ class Gate:
 
 
 def _imports(code: CodeType) -> Iterator[str]:
+    """The modules that import statements name, in `code` and in the functions and classes inside it."""
     from opcode import EXTENDED_ARG, opmap
 
-    high = 0
+    high_bits = 0  # An argument of over one byte starts in the EXTENDED_ARG instructions before it.
     import_name = opmap["IMPORT_NAME"]
-    for operation, low in zip(code.co_code[::2], code.co_code[1::2], strict=True):
+    for operation, low_byte in zip(code.co_code[::2], code.co_code[1::2], strict=True):
+        argument = high_bits | low_byte
         if operation == import_name:
-            yield code.co_names[high | low]
-        high = (high | low) << 8 if operation == EXTENDED_ARG else 0
+            yield code.co_names[argument]
+        high_bits = argument << 8 if operation == EXTENDED_ARG else 0
     for constant in code.co_consts:
         if type(constant) is type(code):
             yield from _imports(constant)

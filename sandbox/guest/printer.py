@@ -15,7 +15,9 @@ MAX_INT_BITS = 14_000  # Just under the 4,300 digits that Python converts to and
 MAX_EXPONENT = 4_000
 COUNTER_DEPTH = 16  # `==` on Counters compares each value twice, so nesting them doubles its cost each time.
 
+# What a defaultdict's factory may be.
 FACTORIES = {kind.__name__: kind for kind in (bool, int, float, str, list, tuple, set, dict)}
+# The data types that are not built in, and their modules.
 LIBRARY_TYPES = {
     "deque": "collections",
     "Counter": "collections",
@@ -31,7 +33,7 @@ class NotData(ValueError):
 
 
 class TooLarge(NotData):
-    """It passes a limit on size or nesting."""
+    """A value, or a text, is over a limit on size or nesting."""
 
 
 def write(value: object, limit: int = sys.maxsize) -> str:
@@ -46,13 +48,18 @@ def write(value: object, limit: int = sys.maxsize) -> str:
 
 
 class _Printer:
+    """Prints one value, and gives up once it has used more than `room` characters."""
+
     def __init__(self, room: int) -> None:
         # Never more than the true length is charged. It stops a value that shares its parts from exploding.
         self.room = room
 
     def write(self, value: Any, depth: int) -> str:
         kind = type(value)
-        self.room -= 1 + (len(value) if kind is str or kind is bytes else 0)
+        if kind is str or kind is bytes:
+            self.room -= 1 + len(value)
+        else:
+            self.room -= 1
         if self.room < 0 or depth > MAX_DEPTH:
             raise TooLarge("too long or too deeply nested")
         if kind is str or kind is bool or kind is bytes or value is None:
@@ -60,12 +67,13 @@ class _Printer:
         if kind is int:
             if value.bit_length() > MAX_INT_BITS:
                 raise TooLarge(f"an integer of over {MAX_INT_BITS} bits")
-            self.room -= value.bit_length() // 4
+            self.room -= value.bit_length() // 4  # A digit holds less than four bits.
             return repr(value)
         if kind is list:
             return f"[{self.items(value, depth)}]"
         if kind is tuple:
-            return f"({self.items(value, depth)}{',' if len(value) == 1 else ''})"
+            comma = "," if len(value) == 1 else ""
+            return f"({self.items(value, depth)}{comma})"
         if kind is dict:
             return self.pairs(value, depth)
         if kind is set:
@@ -73,11 +81,7 @@ class _Printer:
         if kind is float:
             return _real(value)
         if kind is complex:
-            real = value.real + 0.0
-            imag = value.imag + 0.0  # A literal cannot spell a negative zero here.
-            if abs(real) < INF and abs(imag) < INF:
-                return repr(complex(real, imag))
-            return f"complex({_real(real)}, {_real(imag)})"
+            return _complex(value)
         return f"{kind.__name__}({self.arguments(value, depth)})"
 
     def arguments(self, value: Any, depth: int) -> str:
@@ -86,9 +90,13 @@ class _Printer:
         if kind is frozenset:
             return self.members(value, depth) if value else ""
         if kind is range:
-            return self.items((value.start, value.stop, value.step)[: 2 if value.step == 1 else 3], depth)
+            if value.step == 1:
+                return self.items((value.start, value.stop), depth)
+            return self.items((value.start, value.stop, value.step), depth)
         name = kind.__name__
-        if kind is not getattr(sys.modules.get(LIBRARY_TYPES.get(name, "")), name, None):
+        # A program's own class may have the name of a library type.
+        module = sys.modules.get(LIBRARY_TYPES.get(name, ""))
+        if kind is not getattr(module, name, None):
             raise NotData(f"{name} is not data")
         match name:
             case "deque":
@@ -99,10 +107,10 @@ class _Printer:
             case "OrderedDict":
                 return self.pairs(value, depth) if value else ""
             case "defaultdict":
-                factory = next((key for key in FACTORIES if FACTORIES[key] is value.default_factory), None)
-                return f"{factory}, {self.pairs(value, depth)}"
+                return f"{_factory_name(value.default_factory)}, {self.pairs(value, depth)}"
             case "Fraction":
                 return self.items((value.numerator, value.denominator), depth)
+        # Of the library types, only Decimal is left.
         if value.is_nan():
             raise NotData("NaN equals nothing")
         if abs(value.adjusted()) > MAX_EXPONENT:
@@ -119,9 +127,30 @@ class _Printer:
         return "{" + ", ".join(pairs) + "}"
 
     def members(self, values: Iterable[Any], depth: int) -> str:
-        """Numbers by value, then the rest by their text."""
-        ranked = sorted((v if type(v) in (int, float) else INF, self.write(v, depth + 1)) for v in values)
+        """A set's members in a fixed order: numbers by value, then the rest by their text."""
+        ranked = []
+        for value in values:
+            rank = value if type(value) in (int, float) else INF
+            ranked.append((rank, self.write(value, depth + 1)))
+        ranked.sort()
         return "{" + ", ".join([text for _, text in ranked]) + "}"
+
+
+def _factory_name(factory: object) -> str:
+    """The name of a defaultdict's factory. One that is not in FACTORIES prints as None."""
+    for name, kind in FACTORIES.items():
+        if kind is factory:
+            return name
+    return "None"
+
+
+def _complex(value: complex) -> str:
+    # Adding zero turns a negative zero, which a literal cannot spell here, into a positive one.
+    real = value.real + 0.0
+    imag = value.imag + 0.0
+    if abs(real) < INF and abs(imag) < INF:
+        return repr(complex(real, imag))
+    return f"complex({_real(real)}, {_real(imag)})"
 
 
 def _real(value: float) -> str:

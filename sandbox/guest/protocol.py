@@ -1,8 +1,8 @@
 """What the host and a worker say to each other over their socket.
 
-For each job the host sends an ORDER with the descriptor of a new file in memory, the slate. The slate holds
-the job. The worker passes it to a fork without reading it, the fork appends its result and exits with one of
-the codes below, and the worker replies with that code as one byte.
+For each job the host sends an ORDER with the descriptor of the job file, a new file in memory that holds the
+job. The worker passes it to a fork without reading it, the fork appends its result and exits with one of the
+codes below, and the worker replies with that code as one byte.
 """
 
 from struct import Struct
@@ -15,6 +15,6 @@ OK, SYNTAX, NO_FUNCTION, INPUT, FORBIDDEN, ERROR, NOT_DATA, TOO_LARGE, MEMORY, T
 LOST = 255  # Only the worker says this: the job was starved of CPU or killed from outside.
 
 
-def patience(cpu_seconds: float) -> float:
+def wall_clock_limit(cpu_seconds: float) -> float:
     """How long a job may take by the clock before it counts as starved."""
     return 30 + 30 * cpu_seconds

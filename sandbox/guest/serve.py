@@ -19,13 +19,21 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, NoReturn
 
-TICK_SECONDS = 0.02
+TICK_SECONDS = 0.02  # How often a running job's CPU time is checked.
+MAX_PLAN_BYTES = 1 << 16
+DESCRIPTOR_BYTES = 4
+STANDARD_STREAMS = (0, 1, 2)
+SMALL_BLOCK_SIZES = range(1, 480, 16)  # They step through the size classes of Python's allocator.
+BLOCKS_PER_SIZE = 64
+CPUCLOCK_SCHED = 2
 CHILD_ENDED = (_signal.SIGCHLD,)
+OUTSIDE_KILLS = (_signal.SIGKILL, _signal.SIGTERM, _signal.SIGHUP)
 
 
 def main() -> NoReturn:
+    """Sets up by the plan that the host sends, then serves jobs. Standard input is the host's socket."""
     host = _socket.socket(fileno=os.dup(0))
-    plan = marshal.loads(host.recv(1 << 16))
+    plan = marshal.loads(host.recv(MAX_PLAN_BYTES))
     _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)  # It stays ignored if the host ignores it.
     _signal.pthread_sigmask(_signal.SIG_BLOCK, CHILD_ENDED)
     library = _load_modules(plan)
@@ -33,27 +41,33 @@ def main() -> NoReturn:
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     null = os.open(os.devnull, os.O_RDWR)
     runner = Runner(plan["extra_modules"], plan["output_chars"])
-    litter = _shuffle_heap(plan["interpreter"])  # noqa: F841
+    # The heap stays shuffled only while these are held.
+    held_blocks = _shuffle_heap(plan["interpreter"])  # noqa: F841
 
-    walls.limit_resources(plan["memory_bytes"], plan["slate_bytes"])
-    if plan["namespaces"]:
-        walls.enter_namespaces(library, host.fileno())
-    walls.drop_privileges()
-    if plan["landlock"]:
-        walls.enter_landlock(library)
+    _raise_walls(plan, library, host)
     seal = walls.Seal(plan["filter"])
 
-    for standard in range(3):
-        os.dup2(null, standard)
+    for stream in STANDARD_STREAMS:
+        os.dup2(null, stream)
     os.close(null)
     gc.freeze()  # A collection in a fork would otherwise copy every page that holds an object.
     host.send(protocol.READY)
     _serve(host, seal, runner)
 
 
+def _raise_walls(plan: dict[str, Any], library: list[str], host: _socket.socket) -> None:
+    """Raises the walls that every fork inherits. Seccomp is left to each fork."""
+    walls.limit_resources(memory_bytes=plan["memory_bytes"], file_bytes=plan["job_file_bytes"])
+    if plan["namespaces"]:
+        walls.enter_namespaces(library, control=host.fileno())
+    walls.drop_privileges()
+    if plan["landlock"]:
+        walls.enter_landlock(library)
+
+
 def _load_modules(plan: dict[str, Any]) -> list[str]:
     """Imports ahead of the walls, and returns the folders that later imports may need."""
-    standard = [folder for folder in sys.path if os.path.isdir(folder)]
+    standard_path = [folder for folder in sys.path if os.path.isdir(folder)]
     names = [*COMMON_MODULES, "opcode"] if plan["preload"] else []
     if not plan["files"]:
         names += [*PURE_MODULES, "opcode", "warnings", "pprint", "weakref", "_strptime"]
@@ -61,13 +75,25 @@ def _load_modules(plan: dict[str, Any]) -> list[str]:
     for name in names:
         __import__(name)
     sys.path += plan["path"]
-    for name in plan["extra_modules"] if plan["preload"] else ():
-        __import__(name)
-    sys.path[:] = standard
+    if plan["preload"]:
+        for name in plan["extra_modules"]:
+            __import__(name)
+    sys.path[:] = standard_path
     sys.dont_write_bytecode = True
+    return _library_folders(standard_path)
+
+
+def _library_folders(standard_path: list[str]) -> list[str]:
+    """The folders of the standard library and of the loaded packages, less those inside another."""
+    folders = set(standard_path)
     packages = [module for name, module in sys.modules.items() if "." not in name and name != __package__]
-    folders = {*standard, *(folder for module in packages for folder in vars(module).get("__path__", ()))}
-    return sorted(inner for inner in folders if not any(inner.startswith(outer + "/") for outer in folders))
+    for package in packages:
+        folders.update(vars(package).get("__path__", ()))
+    outermost = []
+    for folder in sorted(folders):
+        if not any(folder.startswith(outer + "/") for outer in folders):
+            outermost.append(folder)
+    return outermost
 
 
 def _load_codecs() -> None:
@@ -81,56 +107,69 @@ def _load_codecs() -> None:
 
 
 def _shuffle_heap(interpreter: int) -> list[bytes]:
-    """Address randomisation moves whole pages. This varies the low bits, which order a set of objects."""
-    if not interpreter:
+    """Leaves holes in the heap, in an order that depends on the hash seed. Returns the blocks between them.
+
+    Address randomisation moves whole pages. This varies the low bits, which order a set of objects.
+    """
+    if interpreter == 0:
         return []
-    blocks = [bytes(size) for size in range(1, 480, 16) for _ in range(64)]
+    blocks: list[bytes] = []
+    for size in SMALL_BLOCK_SIZES:
+        blocks.extend(bytes(size) for _ in range(BLOCKS_PER_SIZE))
     order = sorted(range(len(blocks)), key=lambda index: hash(str(index)))
-    litter = [blocks[index] for index in order]
-    del blocks, litter[::2]
-    return litter
+    shuffled = [blocks[index] for index in order]
+    del blocks
+    del shuffled[::2]
+    return shuffled
 
 
 def _serve(host: _socket.socket, seal: walls.Seal, runner: Runner) -> NoReturn:
+    """Runs each job in a fork and replies with its exit code, until the host hangs up."""
     control = host.fileno()
-    room = _socket.CMSG_SPACE(4)
+    ancillary_bytes = _socket.CMSG_SPACE(DESCRIPTOR_BYTES)
     while True:
-        order, rights, _, _ = host.recvmsg(protocol.ORDER.size, room)
+        order, ancillary, _, _ = host.recvmsg(protocol.ORDER.size, ancillary_bytes)
         if not order:
             os._exit(0)
         cpu_seconds, length = protocol.ORDER.unpack(order)
-        slate = int.from_bytes(rights[0][2], sys.byteorder)
-        if (pid := walls.fork()) < 0:
+        _, _, descriptor = ancillary[0]
+        job_file = int.from_bytes(descriptor, sys.byteorder)
+        pid = walls.fork()
+        if pid < 0:
             os._exit(1)  # The host starts another worker and tries again.
-        if not pid:
+        if pid == 0:
             try:
                 os.close(control)
-                seal.close()
-                runner.run(slate, length)
+                seal.apply()
+                runner.run(job_file, length)
             finally:
                 os._exit(protocol.CRASH)
         code = _supervise(pid, cpu_seconds, host)
-        os.close(slate)
+        os.close(job_file)
         host.send(code.to_bytes())
 
 
 def _supervise(pid: int, cpu_seconds: float, host: _socket.socket) -> int:
-    """Waits for a fork to end, or ends it. Seccomp lets no job block, so one that is slow is starved."""
-    deadline = time.monotonic() + protocol.patience(cpu_seconds)
+    """Waits for a fork to end, or ends it, and returns the code for the host.
+
+    Seccomp lets no job block, so one that is slow by the clock is starved.
+    """
+    deadline = time.monotonic() + protocol.wall_clock_limit(cpu_seconds)
     while True:
         _signal.sigtimedwait(CHILD_ENDED, TICK_SECONDS)
         ended, status, usage = os.wait4(pid, os.WNOHANG)
         if ended:
             break
-        spent = time.clock_gettime(~pid << 3 | 2) > cpu_seconds  # As clock_getcpuclockid(pid).
-        if spent or time.monotonic() > deadline or _hung_up(host):
+        cpu_clock = (~pid << 3) | CPUCLOCK_SCHED  # As clock_getcpuclockid(pid).
+        out_of_cpu = time.clock_gettime(cpu_clock) > cpu_seconds
+        if out_of_cpu or time.monotonic() > deadline or _hung_up(host):
             os.kill(pid, _signal.SIGKILL)
             os.waitpid(pid, 0)
-            return protocol.TIMEOUT if spent else protocol.LOST
+            return protocol.TIMEOUT if out_of_cpu else protocol.LOST
     if usage.ru_utime + usage.ru_stime > cpu_seconds:
         return protocol.TIMEOUT
     code = os.waitstatus_to_exitcode(status)
-    if -code in (_signal.SIGKILL, _signal.SIGTERM, _signal.SIGHUP):
+    if -code in OUTSIDE_KILLS:  # A negative code is the signal that ended the fork.
         return protocol.LOST
     return code if 0 <= code < protocol.CRASH else protocol.CRASH
 

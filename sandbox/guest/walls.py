@@ -14,7 +14,12 @@ _libc = ctypes.CDLL(None, use_errno=True)
 fork = ctypes.PyDLL(None).fork
 
 # These numbers are the same on x86-64 and arm64.
-NEW_USER_MOUNT_PID_NET_IPC_UTS = 0x10000000 | 0x20000 | 0x20000000 | 0x40000000 | 0x8000000 | 0x4000000
+CLONE_NEWNS = 0x20000
+CLONE_NEWUTS = 0x4000000
+CLONE_NEWIPC = 0x8000000
+CLONE_NEWUSER = 0x10000000
+CLONE_NEWPID = 0x20000000
+CLONE_NEWNET = 0x40000000
 MS_RDONLY = 1
 MS_NOSUID = 2
 MS_NODEV = 4
@@ -33,37 +38,48 @@ LANDLOCK_CREATE_RULESET = 444
 LANDLOCK_ADD_RULE = 445
 LANDLOCK_RESTRICT_SELF = 446
 LANDLOCK_EVERY_ACCESS = (1 << 13) - 1
-LANDLOCK_READ = 4 | 8
+LANDLOCK_READ_FILE = 4
+LANDLOCK_READ_DIR = 8
 LANDLOCK_PATH_BENEATH = 1
 CAPABILITY_VERSION_3 = 0x20080522
+CAPABILITY_SETS_BYTES = 24
+BPF_INSTRUCTION_BYTES = 8
 MFD_CLOEXEC = 1
+
+NAMESPACES = CLONE_NEWUSER | CLONE_NEWNS | CLONE_NEWPID | CLONE_NEWNET | CLONE_NEWIPC | CLONE_NEWUTS
+MAX_DESCRIPTORS = 32
 
 
 def _call(name: str, *arguments: int | str | bytes | None) -> int:
-    """Calls libc. Integers go as longs, since a variadic function would read rubbish in their upper half."""
-    converted = [
-        ctypes.c_long(it) if isinstance(it, int) else os.fsencode(it) if isinstance(it, str) else it
-        for it in arguments
-    ]
+    """Calls the libc function `name`, and raises OSError if it fails."""
+    converted = [_to_c(argument) for argument in arguments]
     result: int = getattr(_libc, name)(*converted)
     if result < 0:
         raise OSError(ctypes.get_errno(), f"{name}: {os.strerror(ctypes.get_errno())}")
     return result
 
 
+def _to_c(argument: int | str | bytes | None) -> ctypes.c_long | bytes | None:
+    if isinstance(argument, int):
+        return ctypes.c_long(argument)  # A variadic function would read rubbish in an int's upper half.
+    if isinstance(argument, str):
+        return os.fsencode(argument)
+    return argument
+
+
 def memory_file(name: str) -> int:
-    """As os.memfd_create, which conda's builds of Python lack."""
+    """The descriptor of a new file in memory. Conda's builds of Python lack os.memfd_create."""
     return _call("memfd_create", name, MFD_CLOEXEC)
 
 
 def limit_resources(memory_bytes: int, file_bytes: int) -> None:
-    """Each fork may allocate `memory_bytes` more than this process holds now."""
+    """Sets the resource limits. Each fork may allocate `memory_bytes` more than this process holds now."""
     with open("/proc/self/statm") as statm:
         held = int(statm.read().split()[0]) * resource.getpagesize()
     for kind, limit in (
         (resource.RLIMIT_AS, held + memory_bytes),
         (resource.RLIMIT_FSIZE, file_bytes),
-        (resource.RLIMIT_NOFILE, 32),
+        (resource.RLIMIT_NOFILE, MAX_DESCRIPTORS),
         (resource.RLIMIT_CORE, 0),
     ):
         resource.setrlimit(kind, (limit, limit))
@@ -72,10 +88,21 @@ def limit_resources(memory_bytes: int, file_bytes: int) -> None:
 def enter_namespaces(library: list[str], control: int) -> None:
     """Returns in a new process, PID 1 of a world that holds only `library`. The old one waits for it."""
     maps = {"setgroups": "deny", "uid_map": f"1 {os.geteuid()} 1", "gid_map": f"1 {os.getegid()} 1"}
-    _call("unshare", NEW_USER_MOUNT_PID_NET_IPC_UTS)
+    _call("unshare", NAMESPACES)
     for name, text in maps.items():
         with open(f"/proc/self/{name}", "w") as file:
             file.write(text)
+    _replace_root(library)
+    pid = os.fork()
+    if pid != 0:
+        os.close(0)  # The host learns of a death when the last copy of its socket closes.
+        os.close(control)
+        os.waitpid(pid, 0)
+        os._exit(0)
+
+
+def _replace_root(library: list[str]) -> None:
+    """Swaps the file system for a read-only one that holds only the folders in `library`."""
     root = "/proc"  # It always exists, and covering it hides no library.
     _call("mount", None, "/", None, MS_REC | MS_PRIVATE, None)
     _call("mount", "tmpfs", root, "tmpfs", MS_NOSUID | MS_NODEV, None)
@@ -88,30 +115,30 @@ def enter_namespaces(library: list[str], control: int) -> None:
     _call("pivot_root", ".", ".")
     _call("umount2", ".", MNT_DETACH)
     os.chdir("/")
-    if pid := os.fork():
-        os.close(0)  # The host learns of a death when the last copy of its socket closes.
-        os.close(control)
-        os.waitpid(pid, 0)
-        os._exit(0)
 
 
 def _make_read_only(mount: str) -> None:
-    locked = os.statvfs(mount).f_flag & MS_NOEXEC
-    _call("mount", None, mount, None, MS_REMOUNT | MS_BIND | MS_RDONLY | MS_NOSUID | MS_NODEV | locked, None)
+    locked = os.statvfs(mount).f_flag & MS_NOEXEC  # A remount in a user namespace may not drop this flag.
+    flags = MS_REMOUNT | MS_BIND | MS_RDONLY | MS_NOSUID | MS_NODEV | locked
+    _call("mount", None, mount, None, flags, None)
 
 
 def drop_privileges() -> None:
-    _call("capset", struct.pack("Ii", CAPABILITY_VERSION_3, 0), bytes(24))
+    """Gives up every capability, the means to gain any, and core dumps."""
+    header = struct.pack("Ii", CAPABILITY_VERSION_3, 0)
+    no_capabilities = bytes(CAPABILITY_SETS_BYTES)
+    _call("capset", header, no_capabilities)
     _call("prctl", PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
     _call("prctl", PR_SET_DUMPABLE, 0, 0, 0, 0)  # A core limit of 0 does not stop a crash reporter.
 
 
 def enter_landlock(library: list[str]) -> None:
     """Leaves only reading, and only in `library`. Seccomp denies what Landlock's first version misses."""
-    ruleset = _call("syscall", LANDLOCK_CREATE_RULESET, struct.pack("Q", LANDLOCK_EVERY_ACCESS), 8, 0)
+    restricted = struct.pack("Q", LANDLOCK_EVERY_ACCESS)
+    ruleset = _call("syscall", LANDLOCK_CREATE_RULESET, restricted, len(restricted), 0)
     for folder in library:
         descriptor = os.open(folder, os.O_PATH)
-        rule = struct.pack("=Qi", LANDLOCK_READ, descriptor)
+        rule = struct.pack("=Qi", LANDLOCK_READ_FILE | LANDLOCK_READ_DIR, descriptor)
         _call("syscall", LANDLOCK_ADD_RULE, ruleset, LANDLOCK_PATH_BENEATH, rule, 0)
         os.close(descriptor)
     _call("syscall", LANDLOCK_RESTRICT_SELF, ruleset, 0)
@@ -123,18 +150,24 @@ class Seal:
 
     def __init__(self, bpf: bytes) -> None:
         self.bpf = ctypes.create_string_buffer(bpf)
-        program = struct.pack("HP", len(bpf) // 8, ctypes.addressof(self.bpf))
+        program = struct.pack("HP", len(bpf) // BPF_INSTRUCTION_BYTES, ctypes.addressof(self.bpf))
         self.die_with_worker = (PR_SET_PDEATHSIG, ctypes.c_long(SIGKILL))
         self.filter = (PR_SET_SECCOMP, ctypes.c_long(SECCOMP_MODE_FILTER), program)
         self.prctl = _libc.prctl
         self.worker = os.getpid()
 
-    def close(self) -> None:
-        """If this fails the fork kills itself. No program can do that, so the fault is known to be ours."""
+    def apply(self) -> None:
+        """Seals the fork that calls it.
+
+        If this fails the fork kills itself. No program can do that, so the fault is known to be ours.
+        """
         try:
-            closed = not self.prctl(*self.die_with_worker) and os.getppid() == self.worker
-            closed = closed and not self.prctl(*self.filter)
+            sealed = (
+                self.prctl(*self.die_with_worker) == 0
+                and os.getppid() == self.worker  # The worker may have died before the line above.
+                and self.prctl(*self.filter) == 0
+            )
         except BaseException:
-            closed = False
-        if not closed:
+            sealed = False
+        if not sealed:
             os.kill(os.getpid(), SIGKILL)
