@@ -14,45 +14,65 @@ _ASK = "Give the whole function, with its imports, in one fenced block."
 
 
 def _problem(row: dict[str, Any], _: int) -> Problem:
-    """The release files hold inputs. The hub's copy holds a script with the same tests written out."""
+    """Reads a row of either suite.
+
+    The release files hold inputs. The hub's copy holds a script with the same tests written out.
+    """
     name = f"Mbpp/{row['task_id']}" if isinstance(row["task_id"], int) else row["task_id"]
     humaneval = name.startswith("HumanEval")
-    if humaneval:
-        question = f"Complete this Python function.\n```python\n{row['prompt'].strip()}\n```\n{_ASK}"
-    else:
-        question = "\n".join([row["prompt"].strip().strip('"').strip(), *row.get("test_list", ())[:1], _ASK])
-    opening = row["prompt"] if humaneval else ""
+    question = _humaneval_question(row) if humaneval else _mbpp_question(row)
+    opening = row["prompt"] if humaneval else ""  # The code that an answer continues.
     hints = (f"def {row['entry_point']}(",) if "entry_point" in row else ()
     if "plus_input" in row:
         inputs = [*row["base_input"], *row["plus_input"]]
-        tests = (name, opening + row["canonical_solution"], inputs, row["atol"])
-        return Problem(name, question, (opening, row["entry_point"], tests), hints)
-    script = "\n".join(
-        [*row.get("test_imports", ()), row["test"], f"check({row['entry_point']})" if humaneval else ""]
-    )
-    return Problem(name, question, (opening, row.get("entry_point"), script), hints)
+        reference = opening + row["canonical_solution"]
+        tests = (name, reference, inputs, row["atol"])
+        return Problem(name, question, checks=(opening, row["entry_point"], tests), hints=hints)
+    check_call = f"check({row['entry_point']})" if humaneval else ""
+    script = "\n".join([*row.get("test_imports", ()), row["test"], check_call])
+    return Problem(name, question, checks=(opening, row.get("entry_point"), script), hints=hints)
 
 
-async def _grade(box: Sandbox, problem: Problem, program: str) -> bool:
-    opening, entry, tests = problem.checks
-    # The prompt brings imports and helpers. An answer may be a whole function, or only its body.
-    whole = not opening or re.search(rf"^def {entry}\b", program, re.MULTILINE)
-    future = "".join(re.findall(r"^from __future__ .*\n", program, re.MULTILINE))
-    program = future + opening + ("\n" if whole else "") + program.replace(future, "", 1)
+def _humaneval_question(row: dict[str, Any]) -> str:
+    return f"Complete this Python function.\n```python\n{row['prompt'].strip()}\n```\n{_ASK}"
+
+
+def _mbpp_question(row: dict[str, Any]) -> str:
+    description = row["prompt"].strip().strip('"').strip()
+    first_test = row.get("test_list", ())[:1]
+    return "\n".join([description, *first_test, _ASK])
+
+
+def _whole_program(opening: str, entry_point: str | None, answer: str) -> str:
+    """The answer after the prompt's code, which brings imports and helpers.
+
+    An answer may be a whole function, or only its body.
+    """
+    whole_function = not opening or re.search(rf"^def {entry_point}\b", answer, re.MULTILINE)
+    separator = "\n" if whole_function else ""
+    # Python takes these only at the top of a file.
+    future_imports = "".join(re.findall(r"^from __future__ .*\n", answer, re.MULTILINE))
+    return future_imports + opening + separator + answer.replace(future_imports, "", 1)
+
+
+async def _grade(box: Sandbox, problem: Problem, answer: str) -> bool:
+    opening, entry_point, tests = problem.checks
+    program = _whole_program(opening, entry_point, answer)
     if isinstance(tests, str):
-        return (await run_harness(box, "script", _SCRIPT_SECONDS, f"{program}\n{tests}")).value is True
-    return (await run_harness(box, "evalplus", _SECONDS, program, entry, *tests)).value is True
+        result = await run_harness(box, "script", _SCRIPT_SECONDS, f"{program}\n{tests}")
+    else:
+        result = await run_harness(box, "evalplus", _SECONDS, program, entry_point, *tests)
+    return result.value is True
 
 
 def _suite(name: str, hub: str) -> Suite:
-    grade = one_by_one(_grade)
     return Suite(
         name=name,
         average="code",
         hub=hub,
         problem=_problem,
         extract=extraction.program,
-        grade=grade,
+        grade=one_by_one(_grade),
         modules=MODULES,
     )
 

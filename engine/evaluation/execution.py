@@ -3,6 +3,7 @@
 By their rules an answer is any expression, and it is right if `assert output == answer` passes in 3 s.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 from engine.evaluation.extraction import assertion
@@ -25,41 +26,54 @@ _FIND_OUTPUT = "Replace ?? with the literal that makes the assertion pass."
 
 def _input_problem(row: dict[str, Any], _: int) -> Problem:
     question = _QUESTION.format(goal=_FIND_INPUT, code=row["code"], call="f(??)", output=row["output"])
-    return Problem(row["id"], question, (row["code"], row["output"], None))
+    return Problem(row["id"], question, checks=(row["code"], row["output"], None))
 
 
 def _output_problem(row: dict[str, Any], call: str, prelude: str = "") -> Problem:
     question = _QUESTION.format(goal=_FIND_OUTPUT, code=row["code"], call=call, output="??")
-    return Problem(str(row["id"]), question, (prelude + row["code"], row["output"], call))
+    return Problem(str(row["id"]), question, checks=(prelude + row["code"], row["output"], call))
+
+
+def _extract_input(response: str, _hints: Sequence[str]) -> str | None:
+    call, _ = assertion(response)
+    return call
+
+
+def _extract_output(response: str, _hints: Sequence[str]) -> str | None:
+    _, output = assertion(response)
+    return output
 
 
 async def _grade(box: Sandbox, problem: Problem, answer: str) -> bool:
-    code, output, call = problem.checks
-    # An input must be a call, and an output must not be the call that it is to predict.
-    if (call in answer) if call else ("f(" not in answer):
+    code, output, call = problem.checks  # There is no call where the input is to be predicted.
+    if call:
+        if call in answer:  # An output must not be the call that it is to predict.
+            return False
+    elif "f(" not in answer:  # An input must be a call.
         return False
-    return (await run_harness(box, "script", _SECONDS, f"{code}\nassert {output} == {answer}")).value is True
+    result = await run_harness(box, "script", _SECONDS, f"{code}\nassert {output} == {answer}")
+    return result.value is True
 
 
 CRUXEVAL_I = Suite(
     name="cruxeval-i",
     hub="cruxeval-org/cruxeval",
     problem=_input_problem,
-    extract=lambda response, _: assertion(response)[0],
+    extract=_extract_input,
     grade=one_by_one(_grade),
 )
 CRUXEVAL_O = Suite(
     name="cruxeval-o",
     hub="cruxeval-org/cruxeval",
-    problem=lambda row, _: _output_problem(row, f"f({row['input']})"),
-    extract=lambda response, _: assertion(response)[1],
+    problem=lambda row, _: _output_problem(row, call=f"f({row['input']})"),
+    extract=_extract_output,
     grade=one_by_one(_grade),
 )
 LIVECODEBENCH_EXECUTION = Suite(
     name="livecodebench-execution",
     hub="livecodebench/execution-v2",
-    problem=lambda row, _: _output_problem(row, row["input"], PRELUDE),
-    extract=lambda response, _: assertion(response)[1],
+    problem=lambda row, _: _output_problem(row, call=row["input"], prelude=PRELUDE),
+    extract=_extract_output,
     grade=one_by_one(_grade),
     modules=MODULES,
 )

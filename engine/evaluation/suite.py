@@ -18,7 +18,10 @@ class NeedsModule(AzrError):
 
 
 class Problem(Struct):
-    """`checks` is whatever the suite's grader needs. `hints` mark the block with its answer."""
+    """One question of a suite.
+
+    `checks` is whatever the suite's grader needs. `hints` are texts that mark the block with its answer.
+    """
 
     id: str
     question: str
@@ -26,11 +29,15 @@ class Problem(Struct):
     hints: tuple[str, ...] = ()
 
 
+# A problem, and the answer that was extracted from a response to it.
 Attempt = tuple[Problem, str]
+# Says of each attempt whether it is right.
 Grade = Callable[[Sandbox, Sequence[Attempt]], Awaitable[list[bool]]]
 
 
 class Suite(Struct, frozen=True, kw_only=True):
+    """A benchmark: where its problems are, and how an answer is found and graded."""
+
     name: str
     # The paper's average that it counts toward, if any.
     average: str | None = None
@@ -48,17 +55,22 @@ class Suite(Struct, frozen=True, kw_only=True):
 
 
 def one_by_one(grade: Callable[[Sandbox, Problem, str], Awaitable[bool]]) -> Grade:
-    return lambda box, attempts: each(lambda attempt: grade(box, *attempt), attempts)
+    """Turns a grader of one answer into a suite's grader, which runs it on all the attempts at once."""
+
+    async def grade_all(box: Sandbox, attempts: Sequence[Attempt]) -> list[bool]:
+        return await each(lambda attempt: grade(box, *attempt), attempts)
+
+    return grade_all
 
 
 async def run_harness(box: Sandbox, name: str, cpu_seconds: float, *arguments: object) -> Result:
     """Calls `f` in one of the files in harnesses/. The import gate is off, and every wall is up."""
-    source = repr(json.dumps(arguments))
-    if len(source) > box.settings.source_chars:
+    argument_text = repr(json.dumps(arguments))
+    if len(argument_text) > box.settings.source_chars:
         raise AzrError(f"A test of over {box.settings.source_chars:,} characters is too large to run.")
-    return await box.run(_harness(name), source, cpu_seconds=cpu_seconds, gate=False)
+    return await box.run(_harness_source(name), argument_text, cpu_seconds=cpu_seconds, gate=False)
 
 
 @cache
-def _harness(name: str) -> str:
+def _harness_source(name: str) -> str:
     return (Path(__file__).parent / "harnesses" / f"{name}.py").read_text(encoding="utf-8")

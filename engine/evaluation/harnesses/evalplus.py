@@ -16,8 +16,12 @@ import numpy as np
 LEAST_SECONDS = 10
 TIMES_REFERENCE = 8
 
-# JSON has no tuples. By MBPP problem: for each argument, the depths at which its lists are tuples. The last
-# entry holds for the arguments after it.
+FLOAT_TOLERANCE = 1e-6  # For a problem that sets none, from the first test that expects floats on.
+RELATIVE_TOLERANCE = 1e-7
+
+# JSON has no tuples, so this says which lists are tuples in which MBPP problems. A key has an entry for each
+# argument, between commas, whose digits are the depths at which lists are tuples. The last entry holds for
+# the arguments after it: "1," means depth 1 of the first argument, and nowhere in the others.
 TUPLES = {
     "0": "2 116 132 143 222 261 273 394 399 421 424 429 470 560 579 596 616 630 726 740 744 809",
     "1": "63 64 70 94 120 237 272 299 400 409 417 438 473 614 780",
@@ -27,89 +31,137 @@ TUPLES = {
     "01": "259 278 401 445",
     "0123456789": "580 615 791",
 }
+# The MBPP problems with other arguments that JSON cannot hold.
+TAKES_SETS = 115
+TAKES_COMPLEX = (124, 252)
+
+# The MBPP problems whose results are not simply compared with `==`.
+ANY_RESULT = 164
 ANY_ORDER = {2, 7, 111, 140, 232, 249, 579, 769}
 ONLY_PRESENCE = {"check_str", "text_match_three", "text_starta_endb"}
+
+
+def surface_area(edge: float, height: float) -> int:
+    return round(edge**2 + 2 * edge * math.hypot(edge / 2, height))
+
+
+def padded_digit_distance(first: int, second: int) -> int:
+    width = max(len(str(first)), len(str(second)))
+    digit_pairs = zip(str(first).zfill(width), str(second).zfill(width), strict=True)
+    return sum(abs(int(left) - int(right)) for left, right in digit_pairs)
+
+
 # Where the wording allows a second reading, its result is right too.
 OTHER_READINGS: dict[str, Callable[..., Any]] = {
     "sum_div": lambda _: 0,
-    "surface_Area": lambda edge, height: round(edge**2 + 2 * edge * math.hypot(edge / 2, height)),
-    "digit_distance_nums": lambda a, b: sum(
-        abs(int(x) - int(y))
-        for x, y in zip(str(a).zfill(len(str(b))), str(b).zfill(len(str(a))), strict=True)
-    ),
+    "surface_Area": surface_area,
+    "digit_distance_nums": padded_digit_distance,
 }
 
 
 def f(arguments: str) -> bool:
-    program, entry, name, reference, inputs, tolerance = json.loads(arguments)
-    number = int(name.removeprefix("Mbpp/")) if name.startswith("Mbpp/") else 0
+    program, entry_point, name, reference, inputs, tolerance = json.loads(arguments)
+    mbpp_number = int(name.removeprefix("Mbpp/")) if name.startswith("Mbpp/") else 0  # HumanEval's have none.
     sys.set_int_max_str_digits(0)
-    theirs = load(reference, entry)
-    ours = limited(LEAST_SECONDS, load, program, entry)
-    for given in (restore(number, given) for given in inputs):
+    reference_function = load(reference, entry_point)
+    program_function = call_with_limit(LEAST_SECONDS, load, program, entry_point)
+    for json_input in inputs:
+        test_input = restore_types(mbpp_number, json_input)
         start = time.process_time()
-        expected = theirs(*deepcopy(given))
-        seconds = max(LEAST_SECONDS, TIMES_REFERENCE * (time.process_time() - start))
-        result = limited(seconds, ours, *deepcopy(given))
-        tolerance = tolerance or 1e-6 * holds_floats(expected)
-        if not agrees(number, entry, given, result, expected, tolerance):
+        expected = reference_function(*deepcopy(test_input))
+        reference_seconds = time.process_time() - start
+        seconds = max(LEAST_SECONDS, TIMES_REFERENCE * reference_seconds)
+        result = call_with_limit(seconds, program_function, *deepcopy(test_input))
+        if not tolerance:
+            tolerance = FLOAT_TOLERANCE if holds_floats(expected) else 0.0
+        if not agrees(mbpp_number, entry_point, test_input, result, expected, tolerance):
             return False
     return True
 
 
-def load(program: str, entry: str) -> Any:
-    """As EvalPlus's sanitizer does, it drops the examples and tests that stand beside the definitions."""
+def load(program: str, entry_point: str) -> Any:
+    """Runs `program` and returns its function `entry_point`.
+
+    As EvalPlus's sanitizer does, it drops the examples and tests that stand beside the definitions.
+    """
     scope: dict[str, Any] = {}
     tree = ast.parse(program)
     tree.body = [node for node in tree.body if not isinstance(node, ast.Assert | ast.Expr | ast.For | ast.If)]
     exec(compile(tree, "<program>", "exec"), scope)
-    return scope[entry]
+    return scope[entry_point]
 
 
-def limited(seconds: float, function: Callable[..., Any], *arguments: object) -> Any:
-    """Past the limit, the timer's signal ends the job."""
+def call_with_limit(seconds: float, function: Callable[..., Any], *arguments: object) -> Any:
+    """Calls `function` with a limit on its CPU time. Past the limit, the timer's signal ends the job."""
     signal.setitimer(signal.ITIMER_PROF, seconds)
     result = function(*arguments)
     signal.setitimer(signal.ITIMER_PROF, 0)
     return result
 
 
-def restore(number: int, given: list[Any]) -> list[Any]:
-    if number == 115:
-        return [[set(item) if item and isinstance(item, list) else {} for item in given[0]]]
-    if number in (124, 252):
-        return [*map(float, given[:-1]), complex(given[-1])]
-    depths = next((key.split(",") for key, numbers in TUPLES.items() if str(number) in numbers.split()), [""])
-    return [with_tuples(value, depths[min(index, len(depths) - 1)]) for index, value in enumerate(given)]
+def restore_types(mbpp_number: int, test_input: list[Any]) -> list[Any]:
+    """One test's arguments with the sets, complex numbers and tuples that JSON could not hold."""
+    if mbpp_number == TAKES_SETS:
+        return [[set(item) if item and isinstance(item, list) else {} for item in test_input[0]]]
+    if mbpp_number in TAKES_COMPLEX:
+        return [*map(float, test_input[:-1]), complex(test_input[-1])]
+    depths = tuple_depths(mbpp_number)
+    last = len(depths) - 1
+    return [with_tuples(value, depths[min(index, last)]) for index, value in enumerate(test_input)]
+
+
+def tuple_depths(mbpp_number: int) -> list[str]:
+    """The entries of a problem's key in TUPLES."""
+    for key, numbers in TUPLES.items():
+        if str(mbpp_number) in numbers.split():
+            return key.split(",")
+    return [""]
 
 
 def with_tuples(value: Any, depths: str, depth: int = 0) -> Any:
-    if depths and isinstance(value, dict):
+    """`value` with its lists at `depths` turned into tuples."""
+    if not depths:
+        return value
+    if isinstance(value, dict):
         return {key: with_tuples(item, depths, depth + 1) for key, item in value.items()}
-    if depths and isinstance(value, list):
-        return (tuple if str(depth) in depths else list)(
-            with_tuples(item, depths, depth + 1) for item in value
-        )
+    if isinstance(value, list):
+        items = [with_tuples(item, depths, depth + 1) for item in value]
+        return tuple(items) if str(depth) in depths else items
     return value
 
 
 def holds_floats(value: Any) -> bool:
-    items = value if isinstance(value, list | tuple) and value else [value]
-    return all(isinstance(item, float) for item in items)
+    """Whether `value` is a float, or a list or tuple of one or more floats and nothing else."""
+    if isinstance(value, list | tuple) and value:
+        return all(isinstance(item, float) for item in value)
+    return isinstance(value, float)
 
 
-def agrees(number: int, entry: str, given: list[Any], result: Any, expected: Any, tolerance: float) -> bool:
-    if not number and entry == "find_zero":  # Any root will do.
-        return bool(abs(sum(c * math.pow(result, i) for i, c in enumerate(given[0]))) <= tolerance)
-    if number in ANY_ORDER:
+def agrees(
+    mbpp_number: int, entry_point: str, test_input: list[Any], result: Any, expected: Any, tolerance: float
+) -> bool:
+    """Whether EvalPlus takes `result` where the reference gave `expected`."""
+    mbpp = mbpp_number != 0
+    if not mbpp and entry_point == "find_zero":  # Any root will do.
+        coefficients = test_input[0]
+        terms = [coefficient * math.pow(result, power) for power, coefficient in enumerate(coefficients)]
+        return bool(abs(sum(terms)) <= tolerance)
+    if mbpp_number in ANY_ORDER:
         return set(result) == set(expected)
-    if number and entry in ONLY_PRESENCE:
-        return (result if isinstance(result, bool) else result is not None) == (expected is not None)
-    if number == 164 or result == expected:  # EvalPlus takes any result for that one.
+    if mbpp and entry_point in ONLY_PRESENCE:
+        found = result if isinstance(result, bool) else result is not None
+        return found == (expected is not None)
+    if mbpp_number == ANY_RESULT or result == expected:
         return True
-    if number and entry in OTHER_READINGS and result == OTHER_READINGS[entry](*given):
+    if mbpp and entry_point in OTHER_READINGS and result == OTHER_READINGS[entry_point](*test_input):
         return True
-    alike = type(result) is type(expected) and (
-        not isinstance(expected, list | tuple) or len(result) == len(expected)
-    )
-    return bool(tolerance and alike and np.allclose(result, expected, rtol=1e-7, atol=tolerance))
+    return is_close(result, expected, tolerance)
+
+
+def is_close(result: Any, expected: Any, tolerance: float) -> bool:
+    """Whether two values of the same type and length differ by no more than a tolerance that is set."""
+    if not tolerance or type(result) is not type(expected):
+        return False
+    if isinstance(expected, list | tuple) and len(result) != len(expected):
+        return False
+    return bool(np.allclose(result, expected, rtol=RELATIVE_TOLERANCE, atol=tolerance))

@@ -7,12 +7,15 @@ from typing import Any
 
 import math_verify
 
+TINY = 1e-3
+RELATIVE_TOLERANCE = 1e-3
+
 
 class OutOfTime(BaseException):
-    """Not an Exception, which Math-Verify would catch."""
+    """A comparison has used up its CPU time. It is not an Exception, which Math-Verify would catch."""
 
 
-class Witness:
+class MissingModuleRecorder:
     """The last finder on the import path. It notes what failed to load, which Math-Verify would hide."""
 
     def __init__(self) -> None:
@@ -27,31 +30,38 @@ def interrupt(*_: object) -> None:
     raise OutOfTime
 
 
+def parse(text: str) -> Any:
+    return math_verify.parse(f"\\boxed{{{text}}}", parsing_timeout=None)
+
+
 def tiny_and_apart(gold: list[Any], answer: list[Any]) -> bool:
-    """Math-Verify rounds to six decimals, by which all tiny numbers are equal."""
+    """Whether the gold answer is a tiny number that the answer misses.
+
+    Math-Verify rounds to six decimals, by which all tiny numbers are equal.
+    """
     if not all(getattr(side[0], "is_comparable", False) for side in (gold, answer)):
         return False
-    return bool(0 < abs(gold[0]) < 1e-3 and abs(answer[0] / gold[0] - 1) > 1e-3)
+    return bool(0 < abs(gold[0]) < TINY and abs(answer[0] / gold[0] - 1) > RELATIVE_TOLERANCE)
 
 
 def f(arguments: str) -> list[bool]:
     seconds, pairs = json.loads(arguments)
     signal.signal(signal.SIGPROF, interrupt)
-    witness = Witness()
+    recorder = MissingModuleRecorder()
+    sys.meta_path.append(recorder)
     verdicts = []
-    sys.meta_path.append(witness)
-    for pair in pairs:
+    for gold_text, answer_text in pairs:
         try:
             signal.setitimer(signal.ITIMER_PROF, seconds)
-            gold, answer = (math_verify.parse(f"\\boxed{{{text}}}", parsing_timeout=None) for text in pair)
-            right = math_verify.verify(gold, answer, timeout_seconds=None) and not tiny_and_apart(
-                gold, answer
-            )
+            gold = parse(gold_text)
+            answer = parse(answer_text)
+            verified = math_verify.verify(gold, answer, timeout_seconds=None)
+            right = verified and not tiny_and_apart(gold, answer)
             signal.setitimer(signal.ITIMER_PROF, 0)
         except (OutOfTime, ImportError):
             signal.setitimer(signal.ITIMER_PROF, 0)
             right = False
         verdicts.append(bool(right))
-    if witness.missing:
-        raise ImportError(witness.missing[0])
+    if recorder.missing:
+        raise ImportError(recorder.missing[0])
     return verdicts
