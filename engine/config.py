@@ -164,7 +164,7 @@ class CheckpointSettings(Table, frozen=True):
 
 
 class MetricsSettings(Table, frozen=True):
-    port: Annotated[int, Meta(ge=0, le=65535), doc("EngineLink of /metrics. 0: any that is free.")] = 9477
+    port: Annotated[int, Meta(ge=0, le=65535), doc("Port of /metrics. 0: any that is free.")] = 9477
     host: Annotated[str, doc("Address that /metrics listens on.")] = "127.0.0.1"
     tensorboard: Annotated[bool, doc("Also write TensorBoard events into the run directory.")] = False
     wandb_project: Annotated[str | None, doc("Also log to this Weights & Biases project.")] = None

@@ -95,11 +95,11 @@ def test_a_bad_command_gets_one_line_and_leaves_nothing(azr, tmp_path, arguments
     ],
 )
 def test_the_learner_takes_the_last_gpus_and_the_samplers_the_rest(gpus, ranks, settings, samplers, learners):
-    seats = place(
+    placement = place(
         Config("m", sampler=SamplerSettings(backend="sglang", **settings)), ranks, list(gpus), cores=16
     )
-    assert ["".join(devices.gpus) for devices in seats.samplers] == samplers
-    assert "".join(seats.learner.gpus) == learners
+    assert ["".join(devices.gpus) for devices in placement.samplers] == samplers
+    assert "".join(placement.learner.gpus) == learners
 
 
 def test_servers_that_do_not_fit_are_refused():

@@ -43,6 +43,19 @@ tests:
         eval_time: 60m
         exp_samples: [{labels: '{}', value: 1}]
 
+  - name: a run that was stopped early, and a later one at its address that finishes
+    interval: 1m
+    input_series:
+      - {series: 'up{job="azr",instance="a"}', values: 1x30 0x20}
+      - {series: 'azr_steps_finished{instance="a",run="early"}', values: 7x9 stale}
+      - {series: 'azr_steps_planned{instance="a",run="early"}', values: 500x9 stale}
+      - {series: 'azr_last_step_timestamp_seconds{instance="a",run="early"}', values: 0+60x9 stale}
+      - {series: 'azr_steps_finished{instance="a",run="late"}', values: _x10 0+1x20 stale}
+      - {series: 'azr_steps_planned{instance="a",run="late"}', values: _x10 21x20 stale}
+      - {series: 'azr_last_step_timestamp_seconds{instance="a",run="late"}', values: _x10 600+60x20 stale}
+    promql_expr_test:
+      - {expr: count(ALERTS), eval_time: 45m, exp_samples: []}
+
   - name: entropy collapses during a long evaluation
     interval: 1m
     input_series:

@@ -2,11 +2,15 @@ groups:
   - name: azr
     rules:
       - alert: AzrDown
-        expr: up{job="azr"} == 0 and on (instance) last_over_time(azr_steps_finished[1h]) < last_over_time(azr_steps_planned[1h]) - 3
+        # Of the runs that have used an address, only the latest counts.
+        expr: >
+          last_over_time(azr_steps_finished[1h]) < last_over_time(azr_steps_planned[1h]) - 3
+          and on (instance, run) topk by (instance) (1, last_over_time(azr_last_step_timestamp_seconds[1h]))
+          and on (instance) up{job="azr"} == 0
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: The run has stopped well before its last step.
+          summary: Run {{ $labels.run }} has stopped well before its last step.
 
       - alert: AzrStalled
         expr: time() - azr_last_step_timestamp_seconds > 900 unless on (instance) azr_busy_ratio{part="evaluation"} > 0.5
