@@ -38,6 +38,18 @@ def one_rank():
 
 
 @pytest.fixture
+def inject(tmp_path, monkeypatch):
+    """Has each child that runs a module execute some lines first, with torch imported."""
+
+    def into(module, *lines):
+        body = "".join(f"    {line}\n" for line in ("import torch", *lines))
+        (tmp_path / "sitecustomize.py").write_text(f"import sys\nif {module!r} in sys.orig_argv:\n{body}")
+        monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+
+    return into
+
+
+@pytest.fixture
 def sampler_options(request):
     """Gives the options that choose a sampler, by its name."""
 

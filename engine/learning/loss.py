@@ -33,21 +33,8 @@ class ClippedObjective:
         advantages_C = pack.advantages_R[chunk]
         log_ratio_C = logprobs_C - pack.sampled_logprobs_R[chunk]
         ratio_C = log_ratio_C.clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO).exp()
-        if settings.importance_cap is None:
-            # min(ratio * A, clip(ratio) * A), with the ratio also capped where A is negative.
-            bounded_C = torch.where(
-                advantages_C >= 0,
-                ratio_C.clamp(max=1 + settings.clip),
-                ratio_C.clamp(1 - settings.clip, settings.ratio_cap),
-            )
-        else:
-            # The trust region is around the learner's own policy. With one update a step, that ratio is 1.
-            bounded_C = ratio_C.detach().clamp(max=settings.importance_cap)
-            bounded_C = bounded_C * (logprobs_C - logprobs_C.detach()).exp()
-        kl_C = torch.zeros_like(logprobs_C)
-        if self._start_logprobs_R is not None:
-            gap_C = (self._start_logprobs_R[chunk] - logprobs_C).clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO)
-            kl_C = gap_C.exp() - gap_C - 1
+        bounded_C = self._bound(ratio_C, logprobs_C, advantages_C)
+        kl_C = self._kl(logprobs_C, chunk)
         gain_C = bounded_C * advantages_C + settings.entropy_bonus * entropy_C - settings.kl_weight * kl_C
         loss = -(pack.weights_R[chunk] * gain_C).sum()
         if not pack.empty:
@@ -55,6 +42,27 @@ class ClippedObjective:
             figures = [loss, entropy_C.sum(), clipped, log_ratio_C.abs().sum(), kl_C.sum()]
             self.sums += torch.stack(figures).detach()
         return loss
+
+    def _bound(self, ratio_C: Tensor, logprobs_C: Tensor, advantages_C: Tensor) -> Tensor:
+        """The ratio that multiplies each advantage, held inside the trust region."""
+        settings = self._settings
+        if settings.importance_cap is not None:
+            # The trust region is around the learner's own policy. With one update a step, that ratio is 1.
+            own_ratio_C = (logprobs_C - logprobs_C.detach()).exp()
+            return ratio_C.detach().clamp(max=settings.importance_cap) * own_ratio_C
+        # min(ratio * A, clip(ratio) * A), with the ratio also capped where A is negative.
+        return torch.where(
+            advantages_C >= 0,
+            ratio_C.clamp(max=1 + settings.clip),
+            ratio_C.clamp(1 - settings.clip, settings.ratio_cap),
+        )
+
+    def _kl(self, logprobs_C: Tensor, chunk: slice) -> Tensor:
+        """An estimate at each token of the KL divergence from the starting model, or 0 with no penalty."""
+        if self._start_logprobs_R is None:
+            return torch.zeros_like(logprobs_C)
+        gap_C = (self._start_logprobs_R[chunk] - logprobs_C).clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO)
+        return gap_C.exp() - gap_C - 1
 
 
 def _chunks(hidden_RE: Tensor, head_VE: Tensor) -> list[slice]:
@@ -80,6 +88,7 @@ def chunked_logprobs(hidden_RE: Tensor, head_VE: Tensor, targets_R: Tensor, temp
 def chunked_loss(
     hidden_RE: Tensor, head_VE: Tensor, targets_R: Tensor, temperature: float, objective: Objective
 ) -> Tensor:
+    """The objective over all rows, as a loss that can be differentiated."""
     loss: Tensor = _ChunkedLoss.apply(hidden_RE, head_VE, targets_R, temperature, objective)  # type: ignore[no-untyped-call]
     return loss
 
@@ -130,10 +139,14 @@ class _ChunkedLoss(torch.autograd.Function):
             if d_head_VE is not None:
                 d_head_VE += d_logits_CV.T @ hidden_RE[chunk]
             del logprobs_CV, d_logits_CV  # before the next chunk is made
-        ctx.save_for_backward(d_hidden_RE, None if d_head_VE is None else d_head_VE.to(head_VE.dtype))
+        if d_head_VE is not None:
+            d_head_VE = d_head_VE.to(head_VE.dtype)
+        ctx.save_for_backward(d_hidden_RE, d_head_VE)
         return loss
 
     @staticmethod
     def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor, Tensor | None, None, None, None]:
         d_hidden_RE, d_head_VE = ctx.saved_tensors
-        return d_hidden_RE * d_loss, None if d_head_VE is None else d_head_VE * d_loss, None, None, None
+        if d_head_VE is not None:  # A frozen head has none.
+            d_head_VE = d_head_VE * d_loss
+        return d_hidden_RE * d_loss, d_head_VE, None, None, None

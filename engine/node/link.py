@@ -17,6 +17,8 @@ import trio
 T = TypeVar("T")
 _LENGTH = struct.Struct("<Q")
 _PEER = struct.Struct("iII")  # pid, uid, gid
+_SEND_BYTES = 1 << 18
+_RECEIVE_BYTES = 1 << 16
 
 
 def _frame(message: object) -> bytes:
@@ -25,9 +27,10 @@ def _frame(message: object) -> bytes:
 
 
 class ChildLink(Generic[T]):
-    """The engine's end, which works while a task runs `hold`. Any task may send; one receives.
+    """The engine's link to a child, which works while a task runs `hold`.
 
-    A broken link only waits, because the child's supervisor is about to report why it broke.
+    Any task may send, and one receives. A broken link only waits, because the child's supervisor is about
+    to report why it broke.
     """
 
     _socket: trio.socket.SocketType
@@ -51,7 +54,8 @@ class ChildLink(Generic[T]):
             while True:
                 self._socket, _ = await listener.accept()
                 peer = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER.size)
-                if _PEER.unpack(peer)[1] == os.geteuid():
+                _, user, _ = _PEER.unpack(peer)
+                if user == os.geteuid():
                     break
                 self._socket.close()
         with self._socket:
@@ -74,14 +78,15 @@ class ChildLink(Generic[T]):
             self._unsent += frame
             while self._unsent:
                 try:
-                    del self._unsent[: await self._socket.send(self._unsent[: 1 << 18])]
+                    sent = await self._socket.send(self._unsent[:_SEND_BYTES])
                 except ConnectionError:
                     await trio.sleep_forever()
+                del self._unsent[:sent]
 
     async def _read(self, size: int) -> bytearray:
         while len(self._unread) < size:
             try:
-                data = await self._socket.recv(1 << 16)
+                data = await self._socket.recv(_RECEIVE_BYTES)
             except ConnectionError:
                 data = b""
             if not data:
@@ -93,7 +98,7 @@ class ChildLink(Generic[T]):
 
 
 class EngineLink(Generic[T]):
-    """The child's end. Any thread may send. What `inbox` can hold is bounded by the schedule."""
+    """A child's link to the engine. Any thread may send. The schedule bounds what `inbox` can hold."""
 
     def __init__(self, setup: type, incoming: Any) -> None:
         self._connection = socket.socket(socket.AF_UNIX)

@@ -21,7 +21,7 @@ _LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 @dataclass
 class Devices:
-    """Where one process runs. `gpus` is empty on the CPU."""
+    """The GPUs and threads of one process. `gpus` is empty on the CPU."""
 
     gpus: Sequence[str]
     threads: int

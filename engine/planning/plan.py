@@ -123,11 +123,10 @@ def describe(plan: Plan) -> str:
     """The plan as `azr plan` prints it."""
     best = plan.splits[0]
     lines = [f"Simulated: {plan.basis}.", "", "ranks  servers  width  step (s)  bound (s)  limited by"]
-    lines += [
-        f"{p.ranks:>5}  {p.servers:>7}  {p.tensor_parallel:>5}  {p.step_seconds:>8.1f}"
-        f"  {p.bounds[p.limit]:>9.1f}  {p.limit}"
-        for p in plan.splits
-    ]
+    for split in plan.splits:
+        layout = f"{split.ranks:>5}  {split.servers:>7}  {split.tensor_parallel:>5}"
+        times = f"{split.step_seconds:>8.1f}  {split.bounds[split.limit]:>9.1f}"
+        lines.append(f"{layout}  {times}  {split.limit}")
     lines += [
         "",
         f"With the first, {plan.steps} steps take {plan.steps * best.step_seconds / 3600:.1f} hours.",
@@ -144,6 +143,6 @@ def describe(plan: Plan) -> str:
         advice = f"{gain:.2f}x the steps an hour, on older samples" if gain > _WORTHWHILE else "little"
         lines.append(f"max_lag = {other.max_lag} would give {advice}.")
     if more := plan.more_samples:
-        gain = more.trained_samples / more.step_seconds / (best.trained_samples / best.step_seconds)
+        gain = (more.trained_samples / more.step_seconds) / (best.trained_samples / best.step_seconds)
         lines.append(f"Doubling selfplay.solver_samples would train {gain:.2f}x the samples in a GPU-hour.")
     return "\n".join(lines)

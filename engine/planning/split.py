@@ -15,6 +15,7 @@ from engine.planning.simulation import Prediction, Simulation
 
 _WIDTHS = (1, 2, 4)
 _PER_WIDTH = 3  # splits tried for each width, at the most
+_NEAR_BALANCE = 0.85  # The search is centred on this share of the ranks that would balance the load.
 
 
 def with_split(config: Config, ranks: int, servers: int | None, width: int | None) -> Config:
@@ -56,7 +57,7 @@ def rank_splits(config: Config, hardware: Hardware, workload: Workload) -> list[
     predictions = [first]
     for width in _WIDTHS:
         peers = [split for split in splits[1:] if (split.sampler.tensor_parallel or 1) == width]
-        peers.sort(key=lambda split: abs((split.learner.ranks or 1) - 0.85 * balanced))
+        peers.sort(key=lambda split: abs((split.learner.ranks or 1) - _NEAR_BALANCE * balanced))
         predictions += [Simulation(split, hardware, workload).run() for split in peers[:_PER_WIDTH]]
     return sorted(predictions, key=lambda prediction: prediction.step_seconds)
 

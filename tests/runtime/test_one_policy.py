@@ -125,16 +125,13 @@ def test_a_lora_run_resumes_in_another_precision_and_is_exported_and_scored(azr,
     assert answers["run"] != answers[tiny.name]
 
 
-def test_a_sampler_that_rounds_the_learners_weights_stops_a_lagged_run(azr, lottery, tmp_path, monkeypatch):
-    """The fault is put into the sampler's process, where step 0 cannot show it: the model starts in bf16."""
-    (tmp_path / "sitecustomize.py").write_text(
-        "import sys\n"
-        "if 'engine.sampling.builtin' in sys.orig_argv:\n"
-        "    import torch\n"
-        "    copy = torch.nn.Parameter.copy_\n"
-        "    torch.nn.Parameter.copy_ = lambda self, source: copy(self, source.bfloat16())\n"
+def test_a_sampler_that_rounds_the_learners_weights_stops_a_lagged_run(azr, lottery, inject):
+    """Version 0 cannot show the fault, since the model starts in bf16."""
+    inject(
+        "engine.sampling.builtin",
+        "copy = torch.nn.Parameter.copy_",
+        "torch.nn.Parameter.copy_ = lambda self, source: copy(self, source.bfloat16())",
     )
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
     result = azr("train", lottery, *sets("max_lag=2 precision=float32"))
     assert result.returncode == 1
     assert result.stderr.startswith("azr: On version 1 a sampler's logprobs differ from the learner's")

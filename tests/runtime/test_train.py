@@ -8,7 +8,6 @@ import subprocess
 import sys
 from contextlib import closing
 from pathlib import Path
-from unittest.mock import patch
 
 import psutil
 import pytest
@@ -159,17 +158,13 @@ def test_a_dead_child_with_no_restart_left_ends_the_run_and_is_named(rigged, tmp
     assert engine.message.count("\n") == 1
 
 
-def test_an_update_that_is_not_finite_is_skipped_and_its_version_still_served(azr, lottery, tiny, tmp_path):
-    """The fault is put into the learner's process, where it spoils every gradient."""
-    (tmp_path / "sitecustomize.py").write_text(
-        "import sys\n"
-        "if 'engine.learning' in sys.orig_argv:\n"
-        "    import torch\n"
-        "    backward = torch.Tensor.backward\n"
-        "    torch.Tensor.backward = lambda loss: backward(loss * float('nan'))\n"
+def test_an_update_that_is_not_finite_is_skipped_and_its_version_served(azr, lottery, tiny, inject, tmp_path):
+    inject(
+        "engine.learning",
+        "backward = torch.Tensor.backward",
+        "torch.Tensor.backward = lambda loss: backward(loss * float('nan'))",
     )
-    with patch.dict(os.environ, PYTHONPATH=str(tmp_path)):
-        result = azr("train", lottery, "--run-dir=run", *sets("steps=3 max_lag=0"))
+    result = azr("train", lottery, "--run-dir=run", *sets("steps=3 max_lag=0"))
     assert (result.returncode, result.stdout.count("update skipped")) == (0, 3)
     run = open_run(tmp_path / "run")
     assert {(rollout.step, rollout.version) for rollout in run.rollouts(step="0:")} == {

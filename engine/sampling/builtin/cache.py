@@ -59,9 +59,10 @@ def prefill(prompts: KVCache, lengths: Sequence[int]) -> Attend:
     device = prompts.data.device
     prompts.resize([*prompts.lengths, *lengths])
     causal = Causal(lengths, device)
-    rows_T = torch.tensor(
-        [first + i for i, length in enumerate(lengths) for _ in range(length)], device=device
-    )
+    rows = []
+    for row, length in enumerate(lengths, first):
+        rows += [row] * length
+    rows_T = torch.tensor(rows, device=device)
     columns_T = torch.cat([torch.arange(length, device=device) for length in lengths])
 
     def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
@@ -81,7 +82,7 @@ def decode(prompts: KVCache, samples: KVCache, owners: Sequence[int]) -> Attend:
     shared, shared_bias_GP = prompts.view()
     own, own_bias_RL = samples.view()
     taken = [0] * len(prompts.lengths)
-    slots = []
+    slots = []  # each sample's number among those of its prompt
     for owner in owners:
         slots.append(taken[owner])
         taken[owner] += 1
