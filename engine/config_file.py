@@ -29,7 +29,7 @@ def load(source: str | Path, overrides: Overrides = ()) -> Config:
     file = Path(source).expanduser()
     path = file if file.is_file() else PRESETS.get(str(source))
     if path is None:
-        raise AzrError(f"{source} is neither a file nor a preset.{suggest(str(source), PRESETS)}")
+        raise AzrError(f"{source} is not a file, a run or a preset.{suggest(str(source), PRESETS)}")
     try:
         document = tomllib.loads(read_text(path))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
@@ -119,6 +119,8 @@ def _plain(value: object) -> object:
         return os.fspath(value)
     if isinstance(value, FunctionType):
         return f"{value.__module__}:{value.__qualname__}"
+    if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
+        return value.tolist()
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     return value

@@ -182,4 +182,4 @@ def _on_policy_mismatch(step: int, batches: Sequence[Scored], update: Update) ->
     """The step's mismatch if it trained on its own version's tokens alone, and else 0."""
     if any(batch.lag(step) for batch in batches):
         return 0.0
-    return fmean([fit.mismatch for fit in update.stats.values()] or [0])
+    return fmean([batch.mismatch for batch in update.stats.values()] or [0])

@@ -11,27 +11,44 @@ from pathlib import Path
 
 import msgspec
 
+from engine.commands.configs import ConfigSource
 from engine.config import Config
+from engine.config_file import Overrides, by_key
 from engine.errors import AzrError
+from engine.model.files import ADAPTER_CONFIG, read_adapter, write_json
 from engine.model.folder import locate
 from engine.node.children import python_module
 from engine.runtime.setup import RunSetup
 from engine.selfplay.kinds import KINDS
 from engine.selfplay.task_file import read_seeds
 from engine.store.buffers import read_buffers
-from engine.store.run import Run
-from engine.store.run_dir import RunDir
+from engine.store.database import is_run
+from engine.store.records import Origin
+from engine.store.run import ORIGIN, Run
+from engine.store.run_dir import CONFIG, RunDir
 
 _MODEL = "model"
 _TASKS = "tasks.jsonl"
-_ORIGIN = "origin.json"
+_BASE = "base"
 
 
-def with_model_of(source: Run, config: Config) -> Config:
+def with_model_of(source: Run, config: Config, overrides: Overrides) -> Config:
     """The config with the source's model. Raises if the source has nothing to start from."""
     if not source.checkpoints():
         raise AzrError(f"{source.path} has no checkpoint to start from.")
+    if by_key(overrides).get("model", source.config.model) != source.config.model:
+        raise AzrError(f"--from takes the model of {source.path}, {source.config.model}. Set no other.")
     return msgspec.structs.replace(config, model=source.config.model)
+
+
+def refuse_lost_origin(config: ConfigSource, run_dir: Path) -> None:
+    """Refuses a new run on the config of one that began with --from, since a config does not say so."""
+    named = Run(Path(config).expanduser().resolve())
+    if named.origin and named.path != run_dir.resolve() and not is_run(run_dir):
+        raise AzrError(
+            f"{named.path} was started from {named.origin}. Add --from, or name {named.path / CONFIG} to "
+            "start from the base model."
+        )
 
 
 def check_start(source: Run, config: Config) -> None:
@@ -47,11 +64,11 @@ def check_start(source: Run, config: Config) -> None:
 
 
 def copy_start(source: Run, setup: RunSetup, directory: RunDir) -> None:
-    """Fills the directory's `start` folder from the source's last checkpoint, unless it has been."""
-    origin = directory.start / _ORIGIN
-    if origin.exists() and json.loads(origin.read_bytes())["run"] == str(source.path):
-        return
-    if origin.exists() or directory.is_seeded():
+    """Fills the directory's `start` folder from the source's last checkpoint, unless the run has begun."""
+    if directory.is_seeded():
+        origin = Run(directory.path).origin
+        if origin and origin.run == str(source.path):
+            return
         raise AzrError(
             f"{directory.path} is a run already, and --from starts a new one. Choose another --run-dir."
         )
@@ -61,7 +78,9 @@ def copy_start(source: Run, setup: RunSetup, directory: RunDir) -> None:
     partial.mkdir()
     _export(source, version, partial / _MODEL, adapter=_continues_adapters(source, setup.config))
     _write_tasks(source, version, setup, partial / _TASKS)
-    (partial / _ORIGIN).write_text(json.dumps({"run": str(source.path), "steps": version}) + "\n")
+    _bring_base_along(source, partial, final=directory.start)
+    (partial / ORIGIN).write_bytes(msgspec.json.encode(Origin(str(source.path), version)))
+    shutil.rmtree(directory.start, ignore_errors=True)  # An earlier try's may be for other settings.
     partial.rename(directory.start)
 
 
@@ -69,6 +88,13 @@ def with_start(setup: RunSetup, directory: RunDir) -> RunSetup:
     """The setup with the weights and the tasks of the directory's `start` folder, if it has one."""
     if not directory.start.exists():
         return setup
+    adapter = read_adapter(directory.start / _MODEL)
+    learner = setup.config.learner
+    if adapter and (adapter.rank, adapter.alpha) != (learner.lora_rank, learner.lora_alpha):
+        raise AzrError(
+            f"{directory.path} starts from adapters with learner.lora_rank = {adapter.rank} and "
+            f"learner.lora_alpha = {adapter.alpha:g}. Set those, or start it again with --from."
+        )
     tasks = read_seeds(directory.start / _TASKS, KINDS | setup.rules.kinds)
     return replace(
         setup,
@@ -95,6 +121,15 @@ def _export(source: Run, version: int, folder: Path, adapter: bool) -> None:
         raise AzrError(
             f"Cannot copy the weights of {source.path}: {cause or f'exit status {result.returncode}'}"
         )
+
+
+def _bring_base_along(source: Run, partial: Path, final: Path) -> None:
+    """Copies the adapters' base too, if it lies inside the source. `partial` is about to become `final`."""
+    adapter = read_adapter(partial / _MODEL)
+    if adapter and Path(adapter.base).is_relative_to(source.path):
+        shutil.copytree(adapter.base, partial / _BASE)
+        file = partial / _MODEL / ADAPTER_CONFIG
+        write_json(file, json.loads(file.read_bytes()) | {"base_model_name_or_path": str(final / _BASE)})
 
 
 def _write_tasks(source: Run, version: int, setup: RunSetup, file: Path) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 import trio
 
 from engine.commands.configs import ConfigSource, choose_run_dir, load_config
-from engine.commands.start_from import check_start, copy_start, with_model_of, with_start
+from engine.commands.start_from import check_start, copy_start, refuse_lost_origin, with_model_of, with_start
 from engine.config_file import Overrides
 from engine.errors import Interrupted
 from engine.monitor.live import open_monitor
@@ -51,7 +51,9 @@ def train(
     asked = load_config(config, overrides)
     source = open_run(start_from) if start_from is not None else None
     if source:
-        asked = with_model_of(source, asked)
+        asked = with_model_of(source, asked, overrides)
+    else:
+        refuse_lost_origin(config, path)
     with locating_user_errors():
         setup = set_up(asked)
         if source:
@@ -97,6 +99,8 @@ def _run(setup: RunSetup, directory: RunDir, path: Path, verbose: bool, stop: th
             metrics=monitor.url,
         )
         log.debug("settled", chat=setup.model.tokenizer.chat, placement=repr(setup.node.placement))
+        if origin := Run(directory.path).origin:
+            log.info("started from", run=origin.run, steps=origin.steps)
         if directory.changes:
             log.info("settings changed", **directory.changes)
         training = Training(

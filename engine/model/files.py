@@ -25,6 +25,7 @@ class AdapterInfo(msgspec.Struct):
 
     base: str = msgspec.field(name="base_model_name_or_path")
     rank: int = msgspec.field(name="r")
+    alpha: float = msgspec.field(name="lora_alpha")
     revision: str | None = None
 
 

@@ -11,22 +11,22 @@ _FP32 = 4
 def rank_bytes(shape: Shape, config: Config, ranks: int, longest: int = 0) -> dict[str, float]:
     """The peak on one GPU, by part, with weights gathered a layer at a time."""
     settings = config.learner
-    width = config.value_bytes
+    value_bytes = config.value_bytes
     tokens = max(settings.micro_batch_tokens, longest)
     ends = shape.parameters - shape.layers * shape.layer_parameters  # the embedding and the head
-    layer_activations = width * tokens * (12 * shape.hidden + 4 * shape.mlp)
-    kept = width * tokens * shape.hidden if settings.recompute else layer_activations
+    layer_activations = value_bytes * tokens * (12 * shape.hidden + 4 * shape.mlp)
+    kept = value_bytes * tokens * shape.hidden if settings.recompute else layer_activations
 
     # Each trained weight has a master, a gradient and two moments.
     shards = 4 * _FP32 * shape.trained_parameters(settings.lora_rank)
     if settings.lora_rank or settings.kl_weight:
         shards += model_bytes(shape, config)  # the frozen base, or the KL penalty's starting model
-    gathered = width * (ends + 2 * shape.layer_parameters)
+    gathered = value_bytes * (ends + 2 * shape.layer_parameters)
     loss = _LOGIT_BYTES
     if not settings.lora_rank:
-        gathered += width * shape.head_parameters  # the head's gradient
-        gathered += (width + _FP32) * shape.layer_parameters  # one layer's, before and after widening
-        loss += (width + _FP32) * shape.head_parameters
+        gathered += value_bytes * shape.head_parameters  # the head's gradient
+        gathered += (value_bytes + _FP32) * shape.layer_parameters  # one layer's, before and after widening
+        loss += (value_bytes + _FP32) * shape.head_parameters
     elif ranks == 1:
         gathered = 0
     return {

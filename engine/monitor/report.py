@@ -31,6 +31,7 @@ class _ReportedRun:
         self._run = run
         self.name = name
         self.config = run.config
+        self.origin = run.origin
         self.history = History(name, run.steps(), run.evaluations())
         if not self.history.steps:
             raise AzrError(f"{run.path} has not finished a step yet.")
@@ -82,6 +83,8 @@ def render_report(runs: Sequence[Run]) -> str:
 def _differences(runs: Sequence[_ReportedRun]) -> dict[str, list[str]]:
     """Each setting on which the runs differ, with every run's value."""
     settings = [values(run.config) for run in runs]
+    for own, run in zip(settings, runs, strict=True):
+        own["started from"] = str(run.origin) if run.origin else None
     differences = {}
     for key in settings[0]:
         shown = [

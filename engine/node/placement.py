@@ -59,13 +59,16 @@ def place(config: Config, ranks: int, gpus: Sequence[str], cores: int) -> Placem
     learner_threads = config.learner.threads or max(1, cores // 2 // max(1, ranks))
     learner = Devices(gpus[len(spare) :], learner_threads)
 
-    width = config.sampler.tensor_parallel or 1
+    server_gpus = config.sampler.tensor_parallel or 1
     count = _sampler_count(config, ranks, gpus=len(gpus), spare=len(spare))
     sampler_cores = cores // 2 if ranks else cores
     threads = config.sampler.threads or max(1, sampler_cores // max(1, count))
     shared = bool(gpus) and not spare
     pool = gpus if shared else spare
-    samplers = [Devices(pool[index * width : (index + 1) * width], threads, shared) for index in range(count)]
+    samplers = [
+        Devices(pool[index * server_gpus : (index + 1) * server_gpus], threads, shared)
+        for index in range(count)
+    ]
     return Placement(samplers, learner)
 
 
@@ -78,13 +81,13 @@ def _sampler_count(config: Config, ranks: int, gpus: int, spare: int) -> int:
         return 1
     if not gpus:
         return settings.servers or 1
-    width = settings.tensor_parallel or 1
+    server_gpus = settings.tensor_parallel or 1
     # With no GPU to spare, one server may share the learner's.
-    most = spare // width if spare else min(1, gpus // width)
+    most = spare // server_gpus if spare else min(1, gpus // server_gpus)
     count = settings.servers or max(1, most)
     if count > most:
         raise AzrError(
-            f"{count} SGLang servers of {width} GPUs each do not fit beside {ranks} learner ranks on "
+            f"{count} SGLang servers of {server_gpus} GPUs each do not fit beside {ranks} learner ranks on "
             f"{gpus} GPUs. Lower sampler.servers, sampler.tensor_parallel or learner.ranks."
         )
     return count

@@ -83,19 +83,19 @@ def server_costs(config: Config, hardware: Hardware) -> ServerCosts:
     """The costs of one server, as wide as the config says."""
     shape = hardware.shape
     card = hardware.card
-    width = config.sampler.tensor_parallel or 1
-    byte_seconds = hardware.slowdown / (width * _BANDWIDTH_SHARE * card.bandwidth)
-    flop_seconds = hardware.slowdown / (width * _FLOPS_SHARE * card.flops)
-    reductions = 2 * shape.layers if width > 1 else 0
+    server_gpus = config.sampler.tensor_parallel or 1
+    byte_seconds = hardware.slowdown / (server_gpus * _BANDWIDTH_SHARE * card.bandwidth)
+    flop_seconds = hardware.slowdown / (server_gpus * _FLOPS_SHARE * card.flops)
+    reductions = 2 * shape.layers if server_gpus > 1 else 0
     exchange_seconds = reductions * 2 * shape.hidden / _ALL_REDUCE_RATE  # for a token
 
     token_flops = shape.flops(tokens=1, pairs=0, logits=1)
     weights_read = config.value_bytes * token_flops / 2  # A weight takes part in two operations.
-    key_head_copies = max(1, width / shape.key_heads)  # Spare GPUs hold copies of a key head.
+    key_head_copies = max(1, server_gpus / shape.key_heads)  # Spare GPUs hold copies of a key head.
     token_bytes = config.value_bytes * shape.cached_values * key_head_copies
     sglang = config.sampler.backend == "sglang"
     if sglang:
-        cache_tokens = (width * USABLE * card.memory - model_bytes(shape, config)) / token_bytes
+        cache_tokens = (server_gpus * USABLE * card.memory - model_bytes(shape, config)) / token_bytes
     else:
         cache_tokens = config.sampler.cache_gb * 1e9 / (4 * shape.cached_values)  # always in fp32
     return ServerCosts(

@@ -45,5 +45,5 @@ class Stopping:
 
     def raise_if_requested(self, when: str) -> None:
         if self.event.is_set():
-            message = f"Stopped by {self._cause} {when}. `azr train {self._run}` resumes it."
+            message = f"Stopped by {self._cause} {when}. The same command resumes {self._run}."
             raise Interrupted(message, self._status)

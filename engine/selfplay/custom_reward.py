@@ -1,10 +1,9 @@
 """The user's own reward: calls it, and checks what it returns."""
 
-import inspect
 import math
 import re
 from collections.abc import Mapping, Sequence
-from numbers import Real
+from typing import SupportsFloat
 
 import trio
 from msgspec import Struct
@@ -12,7 +11,7 @@ from msgspec import Struct
 from engine.config import Role
 from engine.errors import AzrError
 from engine.selfplay.episode import Episode, Rollout
-from engine.selfplay.user_code import resolve
+from engine.selfplay.user_code import awaited, describe, require_arguments, resolve
 from engine.support.concurrency import each
 
 # Each figure becomes a series of the metrics, so there can be only so many.
@@ -32,16 +31,9 @@ class CustomReward:
 
     def __init__(self, path: str) -> None:
         self._function = resolve(path, "rewards.custom")
-        self._name = path
-        if code := getattr(self._function, "__code__", None):
-            self._name = f"{path} ({code.co_filename}, line {code.co_firstlineno})"
+        self._name = describe(self._function, "rewards.custom")
         self._figures: set[str] = set()
-        try:
-            inspect.signature(self._function).bind("kind", "role", "episode", "rollout", "reward")
-        except TypeError:
-            raise AzrError(
-                f"rewards.custom, {self._name}, must take kind, role, episode, rollout and reward."
-            ) from None
+        require_arguments(self._function, "rewards.custom", ["kind", "role", "episode", "rollout", "reward"])
 
     async def apply(
         self, kind: str, role: Role, scored: Sequence[tuple[Episode, Rollout, float]]
@@ -51,11 +43,12 @@ class CustomReward:
         def call_all() -> list[object]:
             return [self._function(kind, role, *arguments) for arguments in scored]
 
-        return await each(self._finish, await trio.to_thread.run_sync(call_all))
+        # Abandoned on a stop, or a reward that hangs would hold the run forever.
+        results = await trio.to_thread.run_sync(call_all, abandon_on_cancel=True)
+        return await each(self._finish, results)
 
     async def _finish(self, result: object) -> Reward:
-        if inspect.isawaitable(result):
-            result = await result
+        result = await awaited(result)
         if not isinstance(result, Reward):
             return Reward(self._finite(result))
         for name in result.figures:
@@ -64,18 +57,16 @@ class CustomReward:
         return Reward(self._finite(result.value), figures)
 
     def _finite(self, number: object) -> float:
-        if not isinstance(number, Real) or not math.isfinite(number):
-            raise AzrError(
-                f"rewards.custom, {self._name}, returned {number!r}, which is not a finite number."
-            )
+        if not isinstance(number, SupportsFloat) or not math.isfinite(number):
+            raise AzrError(f"{self._name} returned {number!r}, which is not a finite number.")
         return float(number)
 
     def _check_name(self, name: object) -> None:
         if not isinstance(name, str) or not _FIGURE_NAME.fullmatch(name):
             raise AzrError(
-                f"rewards.custom, {self._name}, named a figure {name!r}. "
+                f"{self._name} named a figure {name!r}. "
                 "A name has up to 64 letters, digits, spaces, hyphens and underscores."
             )
         self._figures.add(name)
         if len(self._figures) > _MOST_FIGURES:
-            raise AzrError(f"rewards.custom, {self._name}, reported over {_MOST_FIGURES} different figures.")
+            raise AzrError(f"{self._name} reported over {_MOST_FIGURES} different figures.")

@@ -8,7 +8,7 @@ from engine.config import SelfPlay
 from engine.errors import AzrError, suggest
 from engine.selfplay.kinds import KINDS
 from engine.selfplay.task import Kind
-from engine.selfplay.user_code import resolve
+from engine.selfplay.user_code import require_arguments, resolve
 from engine.support.files import read_text
 
 
@@ -61,4 +61,9 @@ def _kind(entry: str) -> Kind:
     kind = resolve(entry, "selfplay.kinds")
     if not isinstance(kind, Kind):
         raise AzrError(f"{entry}, named in selfplay.kinds, is not an azr.Kind.")
+    require_arguments(kind.grade, f"The grade of {entry}", ["judge", "task", "answer"])
+    require_arguments(kind.accepts, f"The accepts of {entry}", ["judge", "draft"])
+    require_arguments(kind.run, f"The run of {entry}", ["judge", "draft"])
+    for form in (*kind.propose.values(), *kind.solve.values()):
+        require_arguments(getattr(form, "reader", None), f"A form's reader in {entry}", ["reply", "settings"])
     return kind

@@ -1,9 +1,10 @@
 """Loads the user's own code, and points into it when it fails."""
 
+import inspect
 import pkgutil
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
@@ -25,7 +26,30 @@ def resolve(path: str, key: str) -> Any:
         return pkgutil.resolve_name(path)
     except Exception as error:  # whatever the user's module raises
         cause = _located(error) or f"{type(error).__name__}: {error}"
+        if path.startswith("__main__:"):
+            cause += ". It is defined in a script or a notebook, so train from there."
         raise AzrError(f"Cannot load {path}, named in {key}: {cause}") from error
+
+
+def describe(function: object, name: str) -> str:
+    """`name`, followed by where the function is defined."""
+    code = getattr(function, "__code__", None)
+    return f"{name} ({code.co_filename}, line {code.co_firstlineno})" if code else name
+
+
+def require_arguments(function: Any, name: str, arguments: Sequence[str]) -> None:
+    """Refuses a function that cannot be called with these arguments."""
+    try:
+        inspect.signature(function).bind(*arguments)
+    except TypeError:
+        raise AzrError(f"{describe(function, name)} must be a function of {', '.join(arguments)}.") from None
+
+
+async def awaited(result: Any) -> Any:
+    """The value of a call to the user's function, whether that is plain, async, or returns an awaitable."""
+    while inspect.isawaitable(result):
+        result = await result
+    return result
 
 
 @contextmanager

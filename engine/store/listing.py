@@ -63,6 +63,8 @@ _LISTINGS: dict[str, _Listing] = {
 
 def list_records(run: Path, table: Listable, filters: Filters) -> Iterator[Any]:
     """The table's records that pass the filters, in the order of the run."""
+    if table not in _LISTINGS:
+        raise AzrError(f"A run has no {table}.{suggest(table, _LISTINGS)}")
     listing = _LISTINGS[table]
     first, last = _step_range(filters.get("step"))
     wanted = {name: value for name, value in filters.items() if name != "step" and value is not None}

@@ -108,3 +108,13 @@ class EvaluationRecord(Struct):
 
     version: int
     score: SuiteScore
+
+
+class Origin(Struct):
+    """The run that another was started from: its path, and the steps that it had taken."""
+
+    run: str
+    steps: int
+
+    def __str__(self) -> str:
+        return f"{self.run} after {self.steps} steps"

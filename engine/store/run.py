@@ -7,13 +7,18 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Unpack
 
+import msgspec
+
 from engine import config_file
 from engine.config import Config, Precision
 from engine.evaluation.result import SuiteScore
 from engine.store import database
 from engine.store.checkpoints import Checkpoints
 from engine.store.listing import Filters, Listable, Record, list_records
-from engine.store.records import EvaluationRecord, FlagRecord, RolloutRecord, StepSummary, TaskRecord
+from engine.store.records import EvaluationRecord, FlagRecord, Origin, RolloutRecord, StepSummary, TaskRecord
+
+START = "start"  # the folder with the weights and tasks that a run took over from another
+ORIGIN = "origin.json"
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,12 @@ class Run:
         """The config that it last started with, as that was fitted to the hardware."""
         return config_file.build(database.read_settings(self.path))
 
+    @property
+    def origin(self) -> Origin | None:
+        """What it was started from, if that was another run."""
+        file = self.path / START / ORIGIN
+        return msgspec.json.decode(file.read_bytes(), type=Origin) if file.exists() else None
+
     def checkpoints(self) -> list[int]:
         """The number of steps in each checkpoint that is kept."""
         return Checkpoints(self.path).versions()
@@ -48,16 +59,20 @@ class Run:
         steps = self.steps(step=version - 1)
         return steps[0].precision if steps else self.config.dtype
 
-    def steps(self, limit: int | None = None, **filters: Unpack[Filters]) -> list[StepSummary]:
+    def steps(self, *, limit: int | None = None, **filters: Unpack[Filters]) -> list[StepSummary]:
+        """The summary of each finished step."""
         return self._list("steps", limit, filters)
 
-    def tasks(self, limit: int | None = None, **filters: Unpack[Filters]) -> list[TaskRecord]:
+    def tasks(self, *, limit: int | None = None, **filters: Unpack[Filters]) -> list[TaskRecord]:
+        """The seeds, and each valid proposal."""
         return self._list("tasks", limit, filters)
 
-    def rollouts(self, limit: int | None = None, **filters: Unpack[Filters]) -> list[RolloutRecord]:
+    def rollouts(self, *, limit: int | None = None, **filters: Unpack[Filters]) -> list[RolloutRecord]:
+        """Each proposal and each probe."""
         return self._list("rollouts", limit, filters)
 
-    def flags(self, limit: int | None = None, **filters: Unpack[Filters]) -> list[FlagRecord]:
+    def flags(self, *, limit: int | None = None, **filters: Unpack[Filters]) -> list[FlagRecord]:
+        """Each category that a response matched."""
         return self._list("flags", limit, filters)
 
     def stream(self, table: Listable, **filters: Unpack[Filters]) -> Iterator[Record]:
@@ -65,6 +80,7 @@ class Run:
         return list_records(self.path, table, filters)
 
     def evaluations(self) -> list[EvaluationRecord]:
+        """The scores that were taken during training."""
         rows = database.select(self.path, "SELECT * FROM evaluations ORDER BY step, suite")
         return [
             EvaluationRecord(row["step"] + 1, SuiteScore.from_json(json.loads(row["scores"]))) for row in rows

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
-from msgspec.structs import astuple, replace
+from msgspec.structs import asdict, astuple, replace
 
 from engine.config import Config
 from engine.config_file import render, values
@@ -22,9 +22,9 @@ from engine.store.buffers import read_buffers
 from engine.store.checkpoints import Checkpoints
 from engine.store.records import RolloutRecord, StepSummary, TaskRecord
 from engine.store.rows import Rows
+from engine.store.run import START
 
 CONFIG = "config.toml"
-START = "start"  # the folder with the weights and tasks that a run took over from another
 _LOCK = "lock"
 
 
@@ -86,7 +86,7 @@ class RunDir:
         tables: dict[str, list[database.Row]] = {
             "steps": [(rows.step, json.dumps(msgspec.to_builtins(summary)))] if summary else [],
             "tasks": [_task_row(task) for task in rows.tasks],
-            "rollouts": [astuple(rollout)[:-1] for rollout in rows.rollouts],  # all but the prompt
+            "rollouts": [_rollout_row(rollout) for rollout in rows.rollouts],
             "prompts": [_prompt_row(rollout) for rollout in rows.rollouts if rollout.prompt is not None],
             "flags": [astuple(flag) for flag in rows.flags],
         }
@@ -111,6 +111,12 @@ class RunDir:
 
 def _task_row(task: TaskRecord) -> database.Row:
     return astuple(replace(task, inputs=json.dumps(task.inputs), outputs=json.dumps(task.outputs)))
+
+
+def _rollout_row(rollout: RolloutRecord) -> database.Row:
+    columns = asdict(rollout)
+    del columns["prompt"]  # It has a table of its own.
+    return tuple(columns.values())
 
 
 def _prompt_row(rollout: RolloutRecord) -> database.Row:

@@ -132,12 +132,14 @@ class Activity:
         """The deadline of every wait that has no other: raises after `patience` seconds with no change."""
         seen = None
         since = trio.current_time()
-        while trio.current_time() - since < patience:
+        while True:
             inside = [busy.inside for busy in self.busy.values()]
             state = (self.stage, self.steps_done, self.tokens, self._ticks, inside)
             if state != seen:
                 seen = state
                 since = trio.current_time()
+            elif trio.current_time() - since >= patience:
+                break
             await trio.sleep(patience / 10)
         awaited = [part for part in PARTS if self.busy[part].inside] or ["learner"]
         raise AzrError(

@@ -57,7 +57,10 @@ def run_in_thread(
         try:
             outcome.set_result(trio.run(host))
         except BaseException as failure:
-            outcome.set_exception(first(failure))
+            error = first(failure)
+            if isinstance(error, SystemExit):  # from a plug-in, and the caller must not take it for success
+                error = RuntimeError(f"it called exit({error.code!r})").with_traceback(error.__traceback__)
+            outcome.set_exception(error)
 
     threading.Thread(target=contextvars.copy_context().run, args=(run,), name="azr", daemon=True).start()
     interruption = None

@@ -6,7 +6,7 @@ import shutil
 import pytest
 from safetensors.torch import load_file
 
-from azr import AzrError, open_run, prompts, train
+from azr import AzrError, export, open_run, prompts, train
 from engine.learning.checkpoint import read_weights
 from engine.model.loading import torch_dtype
 from tests.runs import assert_whole, sets
@@ -43,11 +43,13 @@ def test_a_new_run_takes_over_the_weights_and_the_buffers_and_outlives_its_sourc
     result = azr("train", lottery, "--from=old", "--run-dir=new", *options)
     assert (result.returncode, result.stderr) == (0, "")
     assert "is a run already" in azr("train", lottery, "--from=new", "--run-dir=old").stderr
+    assert "Add --from" in azr("train", "new", "--run-dir=again").stderr
     shutil.rmtree(copy)
 
     result = azr("train", "new", "--set=steps=2")
     assert (result.returncode, result.stderr) == (0, "")
     new = open_run(tmp_path / "new")
+    assert (new.origin.run, new.origin.steps) == (str(copy), 6)
     assert_whole(new.path, 2)
     assert_same_weights(masters(new), masters(source))
     seeds = {task.task for task in new.tasks(step=-1)}
@@ -65,8 +67,23 @@ def test_adapters_of_the_same_rank_go_on_and_others_are_merged(lottery, tmp_path
     with pytest.raises(AzrError, match=r"set learner\.lora_rank = 4"):
         train(lottery, tmp_path / "wider", lora | {"learner.lora_rank": 8}, start_from=old)
     assert not (tmp_path / "wider").exists()
+    failing = lora | {"selfplay.max_prompt_tokens": 1}
+    with pytest.raises(AzrError, match="shortest"):
+        train(lottery, tmp_path / "full", failing, start_from=old)
+    with pytest.raises(AzrError, match="lora_alpha = 32"):
+        train(tmp_path / "full", overrides={"learner.lora_alpha": 4})
     full = train(lottery, tmp_path / "full", STILL, start_from=old)
     assert_same_weights(masters(full), load_file(full.path / "start/model/model.safetensors"))
+
+
+@pytest.mark.soak
+def test_adapters_bring_along_a_base_that_lies_in_their_run(lottery, source, tmp_path):
+    lora = STILL | {"learner.lora_rank": 4}
+    middle = train(lottery, tmp_path / "middle", lora, start_from=source)
+    last = train(lottery, tmp_path / "last", lora, start_from=middle)
+    shutil.rmtree(middle.path)
+    export(last, tmp_path / "out")
+    assert load_file(tmp_path / "out/model.safetensors").keys() == masters(source).keys()
 
 
 def test_the_tasks_that_inspect_prints_are_checked_and_seed_a_run(azr, lottery, source, tmp_path):
