@@ -21,6 +21,7 @@ from tests.tiny import make_model
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path.read_text() for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
+LANGUAGES = ("sh", "python", "toml", "console")
 # The commands that are not run here, and why.
 NOT_RUN = {
     r"make train ARGS=.*sglang": "tests/runtime trains on SGLang with these settings",
@@ -44,7 +45,8 @@ DATA = {
 
 
 def examples(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```$", PAGES[page], re.DOTALL | re.MULTILINE)
+    blocks = re.findall(r"^(`{3,})(\w*)\n(.*?)^\1$", PAGES[page], re.DOTALL | re.MULTILINE)
+    return [body for _, label, body in blocks if label == language]
 
 
 def commands(page):
@@ -91,9 +93,7 @@ def shell(tmp_path_factory):
     return run
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if re.search("```(sh|python|toml|console)", PAGES[page])]
-)
+@pytest.mark.parametrize("page", [page for page in PAGES if any(examples(page, kind) for kind in LANGUAGES)])
 def test_the_examples_run(shell, page):
     subprocess.run(["rm", "-rf", shell.folder / "stack"], check=True)  # Two pages write it.
     script = []

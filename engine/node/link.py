@@ -1,5 +1,7 @@
 """Length-prefixed msgpack over a Unix socket: trio on the engine's end, blocking calls on the child's."""
 
+import gc
+import importlib
 import os
 import secrets
 import socket
@@ -7,7 +9,6 @@ import struct
 import sys
 import threading
 import traceback
-from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
@@ -123,8 +124,11 @@ class EngineLink(Generic[T]):
             self.inbox.put(self._read(kind))
 
 
-def run_child(main: Callable[[], None]) -> None:
-    """A child's entry point. A failure in any thread ends the process, with its traceback last in the log."""
+def run_child(module: str) -> None:
+    """Runs a module's `main` as a child process.
+
+    A failure in any thread ends the process, with its traceback last in the log.
+    """
 
     def fail(error: BaseException | None) -> None:
         try:
@@ -135,6 +139,11 @@ def run_child(main: Callable[[], None]) -> None:
 
     threading.excepthook = lambda failure: fail(failure.exc_value)
     try:
+        # Importing torch makes many objects that all stay. Collecting among them costs a second.
+        gc.disable()
+        main = importlib.import_module(module).main
+        gc.freeze()
+        gc.enable()
         main()
     except BaseException as error:
         fail(error)

@@ -76,4 +76,4 @@ def _open_group(engine: EngineLink[Weights], device: torch.device) -> Any:
 
 
 if __name__ == "__main__":
-    run_child(main)
+    run_child("engine.sampling.sglang.sender")

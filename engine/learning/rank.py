@@ -1,0 +1,121 @@
+"""A learner rank. Rank 0 alone talks to the engine: it passes each order on, and publishes each version."""
+
+import ctypes
+import os
+import signal
+import threading
+import time
+from collections import deque
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from engine.errors import AzrError
+from engine.learning.checkpoint import CheckpointWriter, restore
+from engine.learning.publishing import Publisher
+from engine.learning.rate import learning_rate
+from engine.learning.trainer import Trainer
+from engine.messages import LearnerSetup, Order, Report, Stop, Stopped, Trained, Update
+from engine.model.loading import load_model, pick_device
+from engine.node.link import EngineLink
+
+_PR_SET_PDEATHSIG = 1
+_PATIENCE = timedelta(days=30)  # The engine's stall watch is the deadline of every wait here.
+
+
+class SharedLink:
+    """The link to the engine, which rank 0 holds for all ranks.
+
+    Orders reach the other ranks over gloo, so that no GPU collective waits for one.
+    """
+
+    def __init__(self) -> None:
+        self._group = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        self._link: EngineLink[Order] | None = None
+        if dist.get_rank() == 0:
+            self._link = EngineLink(LearnerSetup, Order)
+        self._orders: deque[Order] = deque()
+        self.setup: LearnerSetup = self._share(self._link.setup if self._link else None)
+
+    def next_order(self) -> Order:
+        """Waits for the next order, on every rank."""
+        order: Order = self._share(self._take_order(self._link) if self._link else None)
+        return order
+
+    def report(self, message: Report) -> None:
+        if self._link:
+            self._link.send(message)
+
+    def _take_order(self, link: EngineLink[Order]) -> Order:
+        """The oldest order, except that `Stop` overtakes the batches that are waiting."""
+        while not self._orders or not link.inbox.empty():
+            order = link.inbox.get()
+            if isinstance(order, Stop):
+                self._orders.appendleft(order)
+            else:
+                self._orders.append(order)
+        return self._orders.popleft()
+
+    def _share(self, value: object) -> Any:
+        """Gives every rank the value of rank 0."""
+        box = [value]
+        dist.broadcast_object_list(box, 0, self._group)
+        return box[0]
+
+
+def main() -> None:
+    if dist.is_torchelastic_launched():  # It puts each rank beyond the reach of its own process group.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    device = pick_device()
+    dist.init_process_group(
+        "nccl" if device.type == "cuda" else "gloo",
+        init_method=os.environ.get("AZR_RENDEZVOUS", "env://"),
+        rank=int(os.environ["RANK"]),
+        world_size=int(os.environ["WORLD_SIZE"]),
+        timeout=_PATIENCE,
+    )
+    engine = SharedLink()
+    setup = engine.setup
+    config = engine.setup.config
+    if dist.get_world_size() != config.learner.ranks:
+        raise AzrError(f"learner.ranks is {config.learner.ranks}, but {dist.get_world_size()} were launched.")
+    model = load_model(setup.model.folder, "auto", config.selfplay.longest)
+    trainer = Trainer(model, config, device, setup.memory, setup.model.adapter)
+    publisher = Publisher(trainer, setup, engine.report)
+    checkpoint_group = dist.new_group(backend="gloo", timeout=_PATIENCE)
+    checkpoints = CheckpointWriter(trainer, setup, engine.report, checkpoint_group)
+    if setup.resume:
+        restore(trainer, setup.resume, checkpoint_group)
+
+    version = setup.version
+    publisher.publish(version, Update())
+    while version < config.steps:
+        update = train_step(trainer, engine, learning_rate(config, step=version))
+        if update is None:
+            break
+        version += 1
+        publisher.publish(version, update)
+        if version % config.checkpoint.every == 0 and version < config.steps:
+            checkpoints.save(version, background=True)
+    checkpoints.save(version, background=False)
+    publisher.wait()
+    engine.report(Stopped())
+    threading.Event().wait()  # The engine takes any exit for a fault, and ends this process itself.
+
+
+def train_step(trainer: Trainer, engine: SharedLink, rate: float) -> Update | None:
+    """Trains on each batch as it arrives. None: the engine said to stop, and the weights are untouched."""
+    update = Update(learning_rate=rate)
+    while True:
+        batch = engine.next_order()
+        if isinstance(batch, Stop):
+            return None
+        start = time.perf_counter()
+        trainer.accumulate(batch, update)
+        if batch.last:
+            update.grad_norm = trainer.step(rate)
+        update.busy_seconds += time.perf_counter() - start
+        engine.report(Trained())
+        if batch.last:
+            return update
