@@ -30,7 +30,7 @@ def test_gradients_match_the_naive_loss(one_rank, tiny_models, monkeypatch, arch
 
 
 @pytest.mark.parametrize("experiment", [{"kl_weight": 0.5}, {"importance_cap": 2.0}], ids=str)
-def test_the_kl_tether_and_decoupled_ppo_match_their_naive_losses(one_rank, tiny, experiment):
+def test_the_kl_penalty_and_decoupled_ppo_match_their_naive_losses(one_rank, tiny, experiment):
     assert gradient_error(tiny, LearnerSettings(micro_batch_tokens=64, **experiment)) < 1e-4
 
 
