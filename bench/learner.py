@@ -28,7 +28,7 @@ from engine.learning.trainer import Trainer
 from engine.messages import Batch, Sample, Update
 from engine.model.folder import fetch
 from engine.model.loading import load_model, torch_dtype
-from engine.planning.costs import Workload
+from engine.planning.workload import Workload
 
 _PAPER = LearnerSettings()
 _TOKEN_IDS = range(100, 40_000)

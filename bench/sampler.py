@@ -7,11 +7,13 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from bench.timing import CPU_PRECISION, SMALL_MODEL, Measurement, compare, use_one_core
-from engine.config import SamplerSettings
+from engine.config import Config
 from engine.messages import Request
 from engine.model.folder import fetch
 from engine.model.loading import load_model, torch_dtype
+from engine.model.shape import Shape
 from engine.model.tokenizer import Tokenizer
+from engine.node.sampler_memory import cpu_budget
 from engine.sampling.builtin.decoder import Decoder
 
 _LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -51,7 +53,7 @@ def _measure(name: str, load: _SamplingLoad) -> Measurement:
     tokenizer = Tokenizer(folder)
     tokenizer.end_ids.clear()  # Both sides make exactly `new_tokens`.
     model = load_model(str(folder), dtype, longest + load.new_tokens)
-    decoder = Decoder(model, tokenizer, SamplerSettings())
+    decoder = Decoder(model, tokenizer, cpu_budget(Config(load.model), Shape.read(folder)))
 
     # A prompt is the end of its row, and the mask hides the rest from the peer.
     generator = torch.Generator().manual_seed(0)

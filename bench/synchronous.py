@@ -29,8 +29,7 @@ class Synchronous(Schedule):
                 state.batches.append(played.solver)
                 if played.proposer:
                     state.batches.append(played.proposer)
-            state.filled.rise(len(state.batches))
-            state.closed.rise(len(state.rounds))
+            state.announce()
 
     async def _three_calls(self, kind: Kind, pools: Pools, step: int) -> Round:
         """Plays one kind's round: all its proposals, then all its probes, then all the solver's samples."""

@@ -25,14 +25,16 @@ from bench.timing import (
     use_one_core,
     versus,
 )
-from engine.config import Config, LearnerSettings, SamplerSettings
+from engine.config import Config, LearnerSettings
 from engine.errors import require
 from engine.learning.publishing import PolicyWriter
 from engine.learning.trainer import Trainer
 from engine.messages import Batch, Request, Sample, Update
 from engine.model.folder import fetch
 from engine.model.loading import load_model
+from engine.model.shape import Shape
 from engine.model.tokenizer import Tokenizer
+from engine.node.sampler_memory import cpu_budget
 from engine.sampling.agreement import check_tokens
 from engine.sampling.builtin.decoder import Decoder
 from engine.selfplay.episode import Rollout
@@ -87,9 +89,10 @@ def _azr_step(folder: Path, scratch: str) -> Callable[[_StepLoad], int]:
     tokenizer = Tokenizer(folder)
     tokenizer.end_ids.clear()  # Both sides make exactly `new_tokens`.
     prompt_tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    decoder = Decoder(load_model(str(folder), CPU_PRECISION, longest=512), tokenizer, SamplerSettings())
     settings = LearnerSettings(micro_batch_tokens=1024, recompute=False)
     config = Config(str(folder), precision=CPU_PRECISION, learner=settings)
+    budget = cpu_budget(config, Shape.read(folder))
+    decoder = Decoder(load_model(str(folder), CPU_PRECISION, longest=512), tokenizer, budget)
     trainer = Trainer(load_model(str(folder), "auto", longest=512), config, torch.device("cpu"))
 
     def roll_out(load: _StepLoad) -> list[Rollout]:

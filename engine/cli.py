@@ -108,25 +108,27 @@ def plan(
     *,
     gpus: Count = None,
     card: str | None = None,
+    memory: Annotated[float | None, Parameter(validator=validators.Number(gt=0, lt=1e6))] = None,
     like: Path | None = None,
     rates: Path | None = None,
     overrides: Overrides = (),
     as_json: AsJson = False,
 ) -> None:
-    """Predict step time, utilisation and memory on a virtual clock, and pick the GPU split.
+    """Predict step time, useful work and memory on a virtual clock, and pick how to share the GPUs.
 
     Args:
         config: A TOML file, a preset's name, or a run.
         gpus: How many GPUs to plan for. By default those visible, or else 8.
-        card: H100, H200, H100 PCIe, A100 or A800. By default the visible one, or else H100.
+        card: A common card, such as H100, A100, L4 or 4090. By default the visible one, or else H100.
+        memory: The gigabytes of each GPU, for any other card.
         like: A past run of the same model on the same hardware, to take lengths and rates from.
         rates: The output of `python -m bench learner-gpu --json`, to take the learner's rate from.
         overrides: KEY=VALUE. May be repeated.
         as_json: Print the figures as JSON.
     """
-    from engine.planning.plan import describe
+    from engine.planning.text import describe
 
-    made = azr.plan(config, overrides, gpus=gpus, card=card, like=like, rates=rates)
+    made = azr.plan(config, overrides, gpus=gpus, card=card, memory=memory, like=like, rates=rates)
     if as_json:
         _print_json(made)
     else:

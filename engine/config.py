@@ -104,26 +104,34 @@ class Rewards(Table, frozen=True):
 
 
 class SamplerSettings(Table, frozen=True):
-    backend: Annotated[Literal["builtin", "sglang"], doc("builtin needs no server; sglang scales.")] = (
-        "builtin"
-    )
+    backend: Annotated[
+        Literal["auto", "builtin", "sglang"], doc("auto: sglang on GPUs if it is installed, else builtin.")
+    ] = "auto"
     urls: Annotated[tuple[str, ...], doc("Running SGLang servers to use. Empty: azr starts its own.")] = ()
     python: Annotated[str | None, doc("The Python that has SGLang. Unset: the one that runs azr.")] = None
     flags: Annotated[tuple[str, ...], doc("More flags for the SGLang servers that azr starts.")] = ()
-    servers: Annotated[Count | None, doc("SGLang servers to start. Unset: fill the spare GPUs.")] = None
+    servers: Annotated[Count | None, doc("SGLang servers to start. Unset: as `azr plan` picks.")] = None
     tensor_parallel: Annotated[
         Count | None, doc("GPUs of each SGLang server. Unset: as `azr plan` picks.")
     ] = None
     sync: Annotated[Literal["file", "broadcast"], doc("How weights reach SGLang.")] = "file"
     patience_seconds: Annotated[Positive, doc("An SGLang server that is silent this long has hung.")] = 120.0
     max_running: Annotated[Count, doc("builtin: samples decoded together.")] = 128
-    cache_gb: Annotated[Positive, doc("builtin: memory for running requests' keys and values.")] = 4.0
-    threads: Annotated[Count | None, doc("CPU threads. Unset: half the cores.")] = None
+    cache_gb: Annotated[
+        Positive | None, doc("builtin: memory for keys and values. Unset: 4, or on a GPU all that is left.")
+    ] = None
+    threads: Annotated[Count | None, doc("CPU threads. Unset: half the cores, or all in turns.")] = None
 
     @property
     def load_seconds(self) -> float:
         """How long a server may take over a version. A large model may come from a network file system."""
         return 5 * self.patience_seconds
+
+    @property
+    def sglang_keys(self) -> list[str]:
+        """The keys that are set, of those that mean nothing to the built-in sampler."""
+        names = ("urls", "flags", "servers", "tensor_parallel", "sync")
+        return [name for name in names if getattr(self, name) != getattr(SamplerSettings(), name)]
 
 
 class LearnerSettings(Table, frozen=True):
@@ -152,7 +160,9 @@ class LearnerSettings(Table, frozen=True):
     micro_batch_tokens: Annotated[Count, doc("Tokens in one pass; a longer sample goes alone.")] = 16384
     recompute: Annotated[bool, doc("Recompute activations in the backward pass, to save memory.")] = True
     compile: Annotated[bool, doc("Run each layer's norms and MLP through torch.compile.")] = False
-    threads: Annotated[Count | None, doc("CPU threads of each rank. Unset: half the cores in all.")] = None
+    threads: Annotated[
+        Count | None, doc("CPU threads of each rank. Unset: a share of half the cores, or of all.")
+    ] = None
 
 
 class CheckpointSettings(Table, frozen=True):
@@ -193,6 +203,10 @@ class Config(Table, frozen=True):
     seed: Annotated[int, doc("Seeds every draw, except SGLang's tokens.")] = 0
     max_lag: Annotated[Natural, doc("Most versions that a trained token may be old. 0 is on-policy.")] = 2
     device: Annotated[Literal["auto", "cpu"], doc("auto uses the visible GPUs, if there are any.")] = "auto"
+    placement: Annotated[
+        Literal["auto", "split", "turns"],
+        doc("split: some GPUs learn, and others sample. turns: all do both."),
+    ] = "auto"
     precision: Annotated[
         Literal["auto", "bfloat16", "float32"], doc("The policy's type. auto: bfloat16 where that is fast.")
     ] = "auto"
@@ -212,6 +226,10 @@ class Config(Table, frozen=True):
     def dtype(self) -> Precision:
         """The policy's type. A run settles `auto` before it starts, and a plan takes it for bfloat16."""
         return "bfloat16" if self.precision == "auto" else self.precision
+
+    @property
+    def takes_turns(self) -> bool:
+        return self.placement == "turns"
 
     @property
     def value_bytes(self) -> int:

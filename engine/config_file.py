@@ -14,7 +14,7 @@ from typing import Any, Literal, get_args, get_origin
 import msgspec
 from msgspec.structs import FieldInfo, fields
 
-from engine.config import Config, SamplerSettings
+from engine.config import Config
 from engine.errors import AzrError, suggest
 from engine.support.files import read_text
 
@@ -180,15 +180,24 @@ def _likely_fix(value: object, wanted: object) -> str | None:
     return None
 
 
+def check_patience(config: Config) -> None:
+    """Refuses time limits under which SGLang's servers could not be replaced."""
+    if config.sampler.load_seconds + config.sampler.patience_seconds > config.stall_seconds:
+        raise AzrError(
+            "The run would stop before a hung server is replaced. "
+            "Make stall_seconds at least 6 times sampler.patience_seconds."
+        )
+
+
 def _check_together(config: Config) -> None:
     """Refuses settings that are each valid, but that rule each other out."""
     play = config.selfplay
     sampler = config.sampler
     if play.solver_samples > play.probes:
         raise AzrError(f"selfplay.solver_samples can be at most selfplay.probes, which is {play.probes}.")
-    for name in ("urls", "python", "flags", "servers", "tensor_parallel", "sync"):
-        if getattr(sampler, name) != getattr(SamplerSettings(), name) and sampler.backend != "sglang":
-            raise AzrError(f'sampler.{name} is for SGLang. Set sampler.backend = "sglang", or remove it.')
+    if sampler.backend == "builtin" and sampler.sglang_keys:
+        name = sampler.sglang_keys[0]
+        raise AzrError(f'sampler.{name} is for SGLang. Set sampler.backend = "sglang", or remove it.')
     if play.baseline == "task" and play.solver_samples < 2:
         raise AzrError(
             'selfplay.baseline = "task" compares a task\'s samples. Raise selfplay.solver_samples.'
@@ -199,11 +208,15 @@ def _check_together(config: Config) -> None:
         raise AzrError("SGLang reads adapters from files. With learner.lora_rank, remove sampler.sync.")
     if config.learner.launcher and not config.learner.ranks:
         raise AzrError("Set learner.ranks to the number of ranks that learner.launcher starts.")
-    if sampler.backend == "sglang" and sampler.load_seconds + sampler.patience_seconds > config.stall_seconds:
+    if config.takes_turns and config.learner.launcher:
+        raise AzrError('With placement = "turns" azr starts the ranks itself. Remove learner.launcher.')
+    if config.takes_turns and sampler.sync == "broadcast":
         raise AzrError(
-            "The run would stop before a hung server is replaced. "
-            "Make stall_seconds at least 6 times sampler.patience_seconds."
+            'With placement = "turns" weights go by file: NCCL cannot broadcast from a GPU to itself. '
+            "Remove sampler.sync."
         )
+    if sampler.backend == "sglang":
+        check_patience(config)
     for url in sampler.urls:
         if "@" in url:
             raise AzrError("sampler.urls holds a password, which would be stored. Set AZR_SGLANG_API_KEY.")

@@ -55,6 +55,14 @@ class Weights(Struct, tag=True):
     check: CheckText | None = None
 
 
+class Pause(Struct, tag=True):
+    """Tells the built-in sampler to stand still, with its requests and their cache, until `Resume`."""
+
+
+class Resume(Struct, tag=True):
+    """Ends a `Pause`."""
+
+
 class Sample(Struct):
     """A response to train on. `weight` is its share of the step's loss."""
 
@@ -99,7 +107,7 @@ class Stop(Struct, tag=True):
 
 
 class Trained(Struct, tag=True):
-    """The learner has finished a batch."""
+    """The learner has finished a batch and, after a step's last, all else that needs its devices."""
 
 
 class Published(Struct, tag=True):
@@ -138,6 +146,23 @@ class ModelSource(Struct):
     adapter: str | None = None
 
 
+class RankBudget(Struct, frozen=True):
+    """A learner rank's part of the memory plan. The defaults suit a CPU, where there is no plan."""
+
+    limit: float = math.inf  # the bytes of tensors that it may hold on its GPU
+    chunk_logits: int = 1 << 23  # how many logits are made together
+    roomy: bool = True  # whether whole weights and gradients stay on it, so that ranks reduce once a step
+
+
+class SamplerBudget(Struct, frozen=True):
+    """A sampler's part of the memory plan."""
+
+    limit: float  # the bytes of tensors that it may hold on each of its GPUs
+    cache_tokens: int
+    max_running: int  # samples that are decoded together
+    prefill_tokens: int  # of prompts, in one pass
+
+
 class LearnerSetup(Struct):
     """The learner's first message. It starts at `version`, from the folder `resume` if that is above 0."""
 
@@ -148,7 +173,7 @@ class LearnerSetup(Struct):
     check_tokens: list[int]  # of the text that is scored with each version
     version: int = 0
     resume: str | None = None
-    memory: float = math.inf  # the bytes of its device that a rank may use
+    budget: RankBudget = RankBudget()
 
 
 class SamplerSetup(Struct):
@@ -156,6 +181,7 @@ class SamplerSetup(Struct):
 
     config: Config
     model: str
+    budget: SamplerBudget
 
 
 class SenderSetup(Struct):

@@ -4,12 +4,16 @@
     feed     waits for a batch of the learner's step to fill, then hands it over
     publish  waits for the learner's next version, then loads it into the samplers
 
+In turns, `feed` also pauses the samplers until the learner has no batch left. A turn waits for nothing but
+the learner, so it always ends.
+
 Lag is bounded because a sampler's version never falls: step s's tokens are all of version s - max_lag or
 later, and it trains version s. Nothing deadlocks because step s waits only on steps before it.
 """
 
 from collections import defaultdict
-from collections.abc import AsyncIterable, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from statistics import fmean
@@ -27,6 +31,7 @@ from engine.selfplay.buffer import Buffers, Pools, rng_for
 from engine.selfplay.episode import Episode, Game
 from engine.selfplay.task import Kind
 from engine.support import log
+from engine.support.activity import Busy
 from engine.support.concurrency import RisingValue, each, until
 
 
@@ -39,6 +44,9 @@ class Learner(Protocol):
 
     async def send(self, batch: Batch) -> None: ...
 
+    async def catch_up(self) -> None:
+        """Waits until it has finished every batch that it was sent, and has left its devices idle."""
+
 
 @dataclass
 class _OpenStep:
@@ -46,8 +54,10 @@ class _OpenStep:
 
     rounds: dict[str, Round] = field(default_factory=dict)
     batches: list[Scored] = field(default_factory=list)  # those to train on, in the order that they filled
-    filled: RisingValue = field(default_factory=RisingValue)
-    closed: RisingValue = field(default_factory=RisingValue)  # how many rounds
+    changes: RisingValue = field(default_factory=RisingValue)  # to either
+
+    def announce(self) -> None:
+        self.changes.rise(self.changes.value + 1)
 
 
 @dataclass(kw_only=True)
@@ -69,7 +79,10 @@ class Schedule:
     stop: trio.Event = field(default_factory=trio.Event)
 
     def __post_init__(self) -> None:
+        self._batch_count = len(self.kinds) * len(self.config.selfplay.trained_roles)  # in a step
+        self._loading = RisingValue(self.first)
         self._served = RisingValue(self.first)
+        self._turns = Busy(trio.current_time)
         self._committed = {name: RisingValue(self.first) for name in self.kinds}  # how many steps
         self._open: dict[int, _OpenStep] = defaultdict(_OpenStep)
 
@@ -106,7 +119,7 @@ class Schedule:
             proposer = await self.scorer.proposer(kind, episodes, new, pools[kind.name])
             self._offer(state, proposer)
         state.rounds[kind.name] = Round(episodes, new, proposer, solver, buffer_size=size)
-        state.closed.rise(len(state.rounds))
+        state.announce()
 
     async def _episode(self, kind: Kind, pools: Pools, step: int, index: int) -> Episode:
         rng = rng_for(self.config.seed, step, kind.name, index)
@@ -119,22 +132,52 @@ class Schedule:
         """Puts a batch in line for the learner, if its role is trained."""
         if batch.role in self.config.selfplay.trained_roles:
             state.batches.append(batch)
-            state.filled.rise(len(state.batches))
+            state.announce()
 
     async def _feed(self) -> None:
-        play = self.config.selfplay
-        count = len(self.kinds) * len(play.trained_roles)
         for step in range(self.first, self.config.steps):
-            state = self._open[step]
-            for number in range(1, count + 1):
-                last = number == count
-                await state.filled.reach(number)
-                if last or play.baseline == "global":
-                    await state.closed.reach(len(self.kinds))
-                scored = state.batches[number - 1]
-                self._require_lag(scored, step)
-                peers = [batch for batch in state.batches if batch is not scored]
-                await self.learner.send(scored.for_learner(play, peers, last))
+            if self.config.takes_turns:
+                await self._loading.reach(step)  # See `_time_the_load`.
+            fed = 0
+            while fed < self._batch_count:
+                await self._until_ready(step, fed)
+                async with self._learners_turn():
+                    while fed < self._batch_count and self._is_ready(step, fed):
+                        await self._hand_over(step, fed)
+                        fed += 1
+
+    def _is_ready(self, step: int, index: int) -> bool:
+        """Whether the step's batch of this index has filled, and has all that its advantages depend on."""
+        state = self._open[step]
+        needs_whole_step = index + 1 == self._batch_count or self.config.selfplay.baseline == "global"
+        if needs_whole_step and len(state.rounds) < len(self.kinds):
+            return False
+        return index < len(state.batches)
+
+    async def _until_ready(self, step: int, index: int) -> None:
+        changes = self._open[step].changes
+        while not self._is_ready(step, index):
+            await changes.reach(changes.value + 1)
+
+    @asynccontextmanager
+    async def _learners_turn(self) -> AsyncIterator[None]:
+        """In turns, keeps the samplers paused. In a split the learner has devices of its own."""
+        if not self.config.takes_turns:
+            yield
+            return
+        async with self.sampler.paused():
+            with self._turns:
+                yield
+
+    async def _hand_over(self, step: int, index: int) -> None:
+        state = self._open[step]
+        last = index + 1 == self._batch_count
+        scored = state.batches[index]
+        self._require_lag(scored, step)
+        peers = [batch for batch in state.batches if batch is not scored]
+        await self.learner.send(scored.for_learner(self.config.selfplay, peers, last))
+        if self.config.takes_turns:
+            await self.learner.catch_up()
 
     def _require_lag(self, batch: Scored, step: int) -> None:
         lag = batch.lag(step)
@@ -149,10 +192,12 @@ class Schedule:
         async for published in self.learner.versions:
             weights = published.weights
             step = weights.version - 1
-            start = trio.current_time()
             state = self._open.pop(step)
             fresh_mismatch = _on_policy_mismatch(step, state.batches, published.update)
             require_agreement(self.config, step, fresh_mismatch)
+            async with until(self.stop):
+                await self._time_the_load(weights.version)
+            start = self._samplers_time()
             async with until(self.stop):
                 fresh_mismatch = max(fresh_mismatch, await self._serve(weights))
             now = trio.current_time()
@@ -164,11 +209,27 @@ class Schedule:
                 update=published.update,
                 weights=weights,
                 seconds=now - previous,
-                sync_seconds=now - start,
+                sync_seconds=self._samplers_time() - start,
                 fresh_mismatch=fresh_mismatch,
             )
             await self.record(outcome)
             previous = now
+
+    async def _time_the_load(self, version: int) -> None:
+        """Makes the load of a version coincide with the learner's first turn on it, where that pays.
+
+        SGLang decodes nothing while it loads whole weights, so that turn is free. With a lag of 2 or more the
+        samplers have other steps to work on while the load waits for it.
+        """
+        config = self.config
+        stops_decoding = config.sampler.backend == "sglang" and not config.learner.lora_rank
+        if config.takes_turns and stops_decoding and config.max_lag >= 2 and version < config.steps:
+            await self._until_ready(version, 0)
+        self._loading.rise(version)
+
+    def _samplers_time(self) -> float:
+        """A clock that stands still during the learner's turns."""
+        return trio.current_time() - self._turns.seconds()
 
     async def _serve(self, weights: Weights) -> float:
         """Loads a version into the samplers, and returns their mismatch on its check text."""

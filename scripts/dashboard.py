@@ -41,6 +41,7 @@ class Tile(NamedTuple):
     query: str
     colours: dict[float | None, str]  # from each value up; None is below them all
     shows_part: bool = False  # whether it shows the series' `part` label in place of its value
+    span: int = 3  # of the row's 24
 
 
 class Graph(NamedTuple):
@@ -58,13 +59,14 @@ def rate(counter: str) -> str:
 JOB_RATES = rate("azr_sandbox_job_duration_seconds_bucket")
 
 TILES = [
-    Tile("Steps", NUMBER, "azr_steps_finished", colours={None: "blue"}),
+    Tile("Steps", NUMBER, "azr_steps_finished", colours={None: "blue"}, span=2),
     Tile(
         "Since the last step",
         SECONDS,
         "time() - azr_last_step_timestamp_seconds",
         colours={None: "green", 900: "red"},
     ),
+    Tile("Useful work", SHARE, "azr_useful_work_ratio", colours={None: "red", 0.3: "orange", 0.55: "green"}),
     Tile(
         "GPUs busy",
         SHARE,
@@ -73,8 +75,16 @@ TILES = [
     ),
     Tile("Waiting for", NUMBER, "azr_bottleneck == 1", colours={None: "blue"}, shows_part=True),
     Tile("Valid and new", SHARE, "azr_new_task_ratio", colours={None: "red", 0.1: "orange", 0.3: "green"}),
-    Tile("Solved", SHARE, "avg(azr_solve_ratio)", colours={None: "red", 0.05: "green", 0.95: "orange"}),
-    Tile("Entropy", NUMBER, "avg(azr_entropy_nats)", colours={None: "red", 0.02: "orange", 0.1: "green"}),
+    Tile(
+        "Solved", SHARE, "avg(azr_solve_ratio)", colours={None: "red", 0.05: "green", 0.95: "orange"}, span=2
+    ),
+    Tile(
+        "Entropy",
+        NUMBER,
+        "avg(azr_entropy_nats)",
+        colours={None: "red", 0.02: "orange", 0.1: "green"},
+        span=2,
+    ),
     Tile(
         "Flags, last hour",
         NUMBER,
@@ -87,7 +97,7 @@ ROWS = {
         Graph("GPU utilisation", SHARE, {GPU: "azr_gpu_utilization_ratio", "learner MFU": "azr_mfu_ratio"}),
         Graph("GPU memory", "bytes", {GPU: "azr_gpu_memory_used_bytes"}),
         Graph("GPU power", "watt", {GPU: "azr_gpu_power_watts"}),
-        Graph("Busy share", SHARE, {"{{part}}": "azr_busy_ratio"}),
+        Graph("Busy share", SHARE, {"{{part}}": "azr_busy_ratio", "useful work": "azr_useful_work_ratio"}),
     ],
     "Flow": [
         Graph(
@@ -223,7 +233,7 @@ def tile_panel(tile: Tile) -> stat.Panel:
         .color_mode(BigValueColorMode.BACKGROUND)
         .graph_mode(BigValueGraphMode.NONE)
         .thresholds(dashboard.ThresholdsConfig().mode(ThresholdsMode.ABSOLUTE).steps(steps))
-        .span(3)
+        .span(tile.span)
         .height(4)
     )
 

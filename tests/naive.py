@@ -7,12 +7,13 @@ from torch.distributed.tensor import distribute_tensor
 
 from engine.config import Config, SelfPlay
 from engine.learning.trainer import MASTER, Trainer
-from engine.messages import Batch, Sample, Update
+from engine.messages import Batch, RankBudget, Sample, Update
 from engine.model.loading import load_model
 from tests.tiny import adapted, perturbed, plain_distributions, plain_logprobs, plain_model, trained
 
 CPU = torch.device("cpu")
 TEMPERATURE = 0.7
+ROOMY = RankBudget()
 
 
 @torch.no_grad()
@@ -54,14 +55,14 @@ def naive_loss(model, start, samples, settings):
     return total
 
 
-def make_trainer(folder, settings, precision="float32", device=CPU, temperature=TEMPERATURE):
+def make_trainer(folder, settings, precision="float32", device=CPU, temperature=TEMPERATURE, budget=ROOMY):
     config = Config(
         str(folder), precision=precision, learner=settings, selfplay=SelfPlay(temperature=temperature)
     )
-    return Trainer(load_model(str(folder), "auto", 128), config, device)
+    return Trainer(load_model(str(folder), "auto", 128), config, device, budget)
 
 
-def gradient_error(folder, settings, precision="float32", device=CPU, sizes=(4, 6)):
+def gradient_error(folder, settings, precision="float32", device=CPU, sizes=(4, 6), budget=ROOMY):
     """The largest relative error of any tensor's gradient, and of the loss, over batches of these sizes."""
     if settings.lora_rank:
         reference = adapted(folder, seed=0, rank=settings.lora_rank)
@@ -70,7 +71,7 @@ def gradient_error(folder, settings, precision="float32", device=CPU, sizes=(4, 
     samples = make_samples(reference)[: sum(sizes)]
     expected = naive_loss(reference, plain_model(folder), samples, settings)
     expected.backward()
-    trainer = make_trainer(folder, settings, precision, device)
+    trainer = make_trainer(folder, settings, precision, device, budget=budget)
     for name, parameter in trained(reference).items():
         master = trainer.state()[name + MASTER]
         master.copy_(distribute_tensor(parameter.detach(), master.device_mesh, master.placements))

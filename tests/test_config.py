@@ -2,10 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from engine.config import Config, SamplerSettings
 from engine.config_file import PRESETS, load, render, render_preset
 from engine.errors import AzrError
-from engine.node.placement import place
 
 
 @pytest.mark.parametrize("preset", PRESETS)
@@ -44,14 +42,14 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path):
         ("[learner]\nmax_lag = 3", "Unknown config key learner.max_lag. Did you mean max_lag?"),
         ("[lerner]\nranks = 3", "Did you mean learner.ranks?"),
         ("[sampler]\nbackend = 'slgang'", "for sampler.backend. Did you mean sglang?"),
-        ("[sampler]\nbackend = 'vllm'", "Choose from: builtin, sglang"),
+        ("[sampler]\nbackend = 'vllm'", "Choose from: auto, builtin, sglang"),
         ("max_lag = -1", "for max_lag. Expected `int` >= 0"),
         ("steps = '3'", "for steps. Expected `int`, got `str`"),
         ("[learner]\nlearning_rate = nan", "for learner.learning_rate"),
         ("[selfplay]\nsolver_samples = 9", "at most selfplay.probes, which is 8"),
-        ("[sampler]\nurls = ['http://127.0.0.1:1']", 'Set sampler.backend = "sglang"'),
+        ("[sampler]\nbackend = 'builtin'\nurls = ['http://127.0.0.1:1']", 'Set sampler.backend = "sglang"'),
         ("[sampler]\nbackend = 'sglang'\nurls = ['localhost:1']", "Did you mean http://localhost:1?"),
-        ("[sampler]\npython = 'python'", "sampler.python is for SGLang"),
+        ("placement = 'turns'\n[learner]\nlauncher = ['torchrun']\nranks = 2", "Remove learner.launcher"),
         ("[selfplay]\nkinds = 'deduction, abduction'", 'Did you mean ["deduction", "abduction"]?'),
         ("steps = ", "line 2"),
     ],
@@ -81,32 +79,3 @@ def test_a_bad_command_gets_one_line_and_leaves_nothing(azr, tmp_path, arguments
     assert (result.returncode, result.stderr.count("\n")) == (1, 1)
     assert message in result.stderr
     assert not any(tmp_path.iterdir())
-
-
-@pytest.mark.parametrize(
-    ("gpus", "ranks", "settings", "samplers", "learners"),
-    [
-        ("01234567", 3, {}, ["0", "1", "2", "3", "4"], "567"),
-        ("01234567", 4, {"tensor_parallel": 2}, ["01", "23"], "4567"),
-        ("01234567", 0, {"servers": 2, "tensor_parallel": 4}, ["0123", "4567"], ""),
-        ("0123", 4, {"urls": ("http://127.0.0.1:1",)}, [], "0123"),
-        ("4", 1, {}, ["4"], "4"),
-        ("", 2, {"servers": 2}, ["", ""], ""),
-    ],
-)
-def test_the_learner_takes_the_last_gpus_and_the_samplers_the_rest(gpus, ranks, settings, samplers, learners):
-    placement = place(
-        Config("m", sampler=SamplerSettings(backend="sglang", **settings)), ranks, list(gpus), cores=16
-    )
-    assert ["".join(devices.gpus) for devices in placement.samplers] == samplers
-    assert "".join(placement.learner.gpus) == learners
-
-
-def test_servers_that_do_not_fit_are_refused():
-    with pytest.raises(AzrError, match=r"sampler\.tensor_parallel"):
-        place(
-            Config("m", sampler=SamplerSettings(backend="sglang", tensor_parallel=2)),
-            3,
-            list("0123"),
-            cores=16,
-        )

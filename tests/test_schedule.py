@@ -20,11 +20,16 @@ from engine.store.run_dir import lock_run
 from engine.support.activity import Activity
 from tests.world import World, make_config
 
+PLACEMENTS = ("split", "turns")
 
-def configs(max_lag):
+
+def configs(max_lag, placement="split"):
     return st.builds(
         make_config,
         st.just(max_lag),
+        placement=st.just(placement),
+        backend=st.sampled_from(["sglang", "builtin"]),
+        baseline=st.sampled_from(["batch", "global"]),
         steps=st.integers(1, 8),
         seed=st.integers(0, 99),
         batch_size=st.integers(2, 4),
@@ -36,11 +41,16 @@ def configs(max_lag):
 
 @pytest.mark.parametrize("max_lag", range(5))
 @pytest.mark.parametrize("valid", [0.6, 0.0])
-@settings(max_examples=12)
+@pytest.mark.parametrize("placement", PLACEMENTS)
+@settings(max_examples=7)
 @given(data=st.data(), delays=st.integers())
-def test_invariants_hold_under_any_timing(max_lag, valid, data, delays):
-    config = data.draw(configs(max_lag))
+def test_invariants_hold_under_any_timing(placement, max_lag, valid, data, delays):
+    config = data.draw(configs(max_lag, placement))
     play, world = config.selfplay, World(config, Random(delays), valid).run()
+
+    # In turns the samplers are paused whenever the learner works, and for no longer.
+    assert world.paused_while_learning == {placement == "turns"}
+    assert world.idle_pause_seconds == pytest.approx(0, abs=1e-6)
 
     # Every step is trained and published, on six full batches, and only the sixth ends it.
     assert [outcome.step for outcome in world.outcomes] == list(range(config.steps))
@@ -78,19 +88,52 @@ def test_invariants_hold_under_any_timing(max_lag, valid, data, delays):
 
 
 @pytest.mark.parametrize("max_lag", range(5))
-@settings(max_examples=10)
-@given(data=st.data(), delays=st.tuples(st.integers(), st.integers()))
-def test_batches_do_not_depend_on_who_finishes_first(max_lag, data, delays):
+@settings(max_examples=7)
+@given(data=st.data(), delays=st.integers())
+def test_batches_depend_neither_on_who_finishes_first_nor_on_the_placement(max_lag, data, delays):
     config = data.draw(configs(max_lag))
-    first, second = (
-        {(step, batch.name): batch.samples for step, batch, _ in World(config, Random(seed)).run().batches}
-        for seed in (delays[0], f"other {delays[1]}")
-    )
-    assert first == second
+
+    def batches(placement, timing):
+        world = World(replace(config, placement=placement), Random(f"{delays} {timing}")).run()
+        return {(step, batch.name): batch.samples for step, batch, _ in world.batches}
+
+    assert batches("split", 0) == batches("split", 1) == batches("turns", 2)
 
 
-def test_the_learner_starts_on_a_batch_while_episodes_of_its_step_are_open():
-    world = World(make_config(max_lag=0), Random(0)).run()
+@settings(max_examples=25)
+@given(data=st.data(), max_lag=st.integers(0, 3), stop_at=st.floats(0, 400))
+def test_a_stop_at_any_point_of_a_turn_records_every_finished_step(data, max_lag, stop_at):
+    world = World(data.draw(configs(max_lag, "turns")), Random(stop_at), stop_at=stop_at).run()
+    assert [outcome.step for outcome in world.outcomes] == list(range(world.trained))
+    assert not world.is_paused
+
+
+@pytest.mark.parametrize(("backend", "overlaps"), [("sglang", True), ("builtin", False)])
+def test_whole_weights_go_to_sglang_when_the_learner_has_a_batch_to_train_on(backend, overlaps):
+    waits = []
+
+    class Timed(World):
+        async def load(self, weights):
+            asked = trio.current_time()
+            waits.append((weights.version, asked))
+            return await super().load(weights)
+
+        async def send(self, batch):
+            turns.setdefault(self.trained, self.pause_asked)
+            await super().send(batch)
+
+        def paused(self):
+            self.pause_asked = trio.current_time()
+            return super().paused()
+
+    turns = {}
+    Timed(make_config(2, steps=12, placement="turns", backend=backend), Random(0)).run()
+    assert all(turns[version] == asked for version, asked in waits[:-1]) == overlaps
+
+
+@pytest.mark.parametrize("placement", PLACEMENTS)
+def test_the_learner_starts_on_a_batch_while_episodes_of_its_step_are_open(placement):
+    world = World(make_config(max_lag=0, placement=placement), Random(0)).run()
     assert any(episodes > 0 for _, _, episodes in world.batches)
 
 
@@ -138,7 +181,8 @@ def test_staleness_alone_stops_nothing():
 def test_a_resumed_run_draws_from_the_buffers_that_an_unbroken_one_did(
     tmp_path_factory, data, max_lag, version
 ):
-    config, drawn, take = data.draw(configs(max_lag)), {}, Buffers.take_pools
+    placement = data.draw(st.sampled_from(PLACEMENTS))
+    config, drawn, take = data.draw(configs(max_lag, placement)), {}, Buffers.take_pools
     with patch.object(Buffers, "take_pools", lambda self, step: drawn.setdefault(step, take(self, step))):
         world, version = World(config, Random(0)).run(), min(version, config.steps)
     with lock_run(tmp_path_factory.mktemp("run"), config) as directory:

@@ -1,12 +1,14 @@
 """The real schedule and algorithm on a virtual clock, with stand-ins that take random times."""
 
+import math
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from random import Random
 
 import trio
 from trio.testing import MockClock
 
-from engine.config import Config, Rewards, SelfPlay
+from engine.config import Config, Rewards, SamplerSettings, SelfPlay
 from engine.messages import Completion, Published, Update, Weights
 from engine.schedule import Schedule
 from engine.selfplay.batches import Scorer
@@ -17,7 +19,7 @@ from engine.selfplay.prompter import Prompter
 from engine.selfplay.reasons import Reason, Rejected
 from engine.selfplay.seeding import seed_buffers
 from engine.support.activity import Activity
-from engine.support.concurrency import background
+from engine.support.concurrency import RisingValue, StoppableClock, background
 
 
 @dataclass
@@ -36,9 +38,32 @@ class World:
     requests: list = field(default_factory=list)  # (request, version served, steps trained) at its start
     batches: list = field(default_factory=list)  # (step, batch, episodes open) on arrival
     outcomes: list = field(default_factory=list)
+    stop_at: float | None = None
+    is_paused: bool = False
+    sent: int = 0
+    paused_while_learning: set = field(default_factory=set)
+    idle_pause_seconds: float = 0.0
+
+    def delay(self):
+        return self.fixed_delay or self.delays.choice([0, 1, 1, 30]) * self.delays.random()
 
     async def pause(self):
-        await trio.sleep(self.fixed_delay or self.delays.choice([0, 1, 1, 30]) * self.delays.random())
+        await trio.sleep(self.delay())
+
+    @asynccontextmanager
+    async def paused(self):
+        await self.pause()
+        self.is_paused = True
+        self.idle_pause_seconds -= trio.current_time() - self.learner_busy.seconds()
+        try:
+            with self.samplers_clock.stopped():
+                yield
+        finally:
+            self.is_paused = False
+            self.idle_pause_seconds += trio.current_time() - self.learner_busy.seconds()
+
+    async def catch_up(self):
+        await self.finished.reach(self.sent)
 
     async def encode(self, text, opening):
         return list(text.encode())
@@ -52,7 +77,7 @@ class World:
     async def sample(self, request):
         self.requests.append((request, self.version, self.trained))
         first = self.version
-        await self.pause()
+        await self.samplers_clock.sleep(self.delay())
         rng, prompt = Random(request.seed), self.decode(request.prompt)
 
         def reply():
@@ -67,7 +92,7 @@ class World:
         return [Completion(t, [-1.0] * len(t), [first] + [self.version] * (len(t) - 1), False) for t in texts]
 
     async def load(self, weights):
-        await self.pause()
+        await self.samplers_clock.sleep(self.delay())
         assert weights.version == self.version + 1
         self.version = weights.version
         return self.check_mismatch
@@ -89,12 +114,17 @@ class World:
         return "1" not in inputs
 
     async def send(self, batch):
+        self.sent += 1
         await self.inbox.send(batch)
 
     async def learn(self, inbox, versions):
         async for batch in inbox:
             self.batches.append((self.trained, batch, self.activity.episodes_open))
-            await self.pause()
+            self.paused_while_learning.add(self.is_paused)
+            with self.learner_busy:
+                await self.pause()
+            self.paused_while_learning.add(self.is_paused)
+            self.finished.rise(self.finished.value + 1)
             if batch.last:
                 self.trained += 1
                 update = Update(grad_norm=1, stats=self.stats_of(self.trained - 1))
@@ -112,6 +142,9 @@ class World:
     async def main(self):
         config = self.config
         self.activity = Activity(trio.current_time)
+        self.learner_busy = self.activity.busy["learner"]
+        self.samplers_clock = StoppableClock()
+        self.finished = RisingValue()
         self.inbox, inbox = trio.open_memory_channel(1000)
         versions, self.versions = trio.open_memory_channel(1000)
         game = Game(config.selfplay, self, Prompter.of(config, self), self.sample, self.activity)
@@ -130,8 +163,16 @@ class World:
                 learner=self,
                 record=self.record,
             )
+
+            async def stop():
+                await trio.sleep(math.inf if self.stop_at is None else self.stop_at)
+                schedule.stop.set()
+                await self.catch_up()
+                await self.pause()
+                versions.close()
+
             start = trio.current_time()
-            async with background(lambda: self.learn(inbox, versions)):
+            async with background(lambda: self.learn(inbox, versions), stop):
                 await schedule.run()
             self.seconds = trio.current_time() - start
 
@@ -140,7 +181,8 @@ class World:
         return self
 
 
-def make_config(max_lag, steps=7, seed=0, **play):
+def make_config(max_lag, steps=7, seed=0, placement="split", backend="builtin", **play):
     play = {"batch_size": 3, "probes": 3, "references": 2, "induction_inputs": 2, "seed_rounds": 1} | play
     selfplay = SelfPlay(style="compact", **play)
-    return Config("none", steps, seed, max_lag, selfplay=selfplay, rewards=Rewards(repeated=-0.75))
+    tables = {"selfplay": selfplay, "rewards": Rewards(repeated=-0.75), "sampler": SamplerSettings(backend)}
+    return Config("none", steps, seed, max_lag, placement=placement, **tables)

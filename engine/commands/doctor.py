@@ -4,6 +4,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,6 +12,7 @@ from pathlib import Path
 import msgspec
 
 from engine.commands.configs import ConfigSource, choose_run_dir, load_config
+from engine.config import Config
 from engine.config_file import Overrides
 from engine.learning.client import LearnerClient, open_learner
 from engine.messages import Batch, Request, Sample
@@ -18,6 +20,7 @@ from engine.monitor.endpoint import serve_metrics
 from engine.monitor.metrics import Metrics
 from engine.node.restarts import Restarts
 from engine.node.snapshots import open_snapshots
+from engine.runtime.fitting import Node
 from engine.runtime.setup import RunSetup, set_up
 from engine.sampling import Sampler
 from engine.sampling.agreement import require_agreement
@@ -56,7 +59,7 @@ def doctor(
             on_pass(part, finding)
 
     run = choose_run_dir(config, run_dir)
-    setup = _with_no_checkpoint_due(set_up(load_config(config, overrides)))
+    setup = _with_no_checkpoint_due(set_up(load_config(config, overrides), partial(_describe_gpus, say)))
     _describe(setup, run, say)
     # On the run's file system, which a server must be able to read.
     parent = next(folder for folder in run.resolve().parents if folder.is_dir())
@@ -77,6 +80,19 @@ def _with_no_checkpoint_due(setup: RunSetup) -> RunSetup:
     return replace(setup, config=msgspec.structs.replace(setup.config, steps=2, checkpoint=checkpoint))
 
 
+def _describe_gpus(say: Say, config: Config, node: Node) -> None:
+    """The checks that come before any download."""
+    for part, finding in node.findings.items():
+        say(part, finding)
+    if node.gpus:
+        rank = sum(node.memory.rank_parts.values()) / 1e9
+        sampler = sum(node.memory.sampler_parts.values()) / 1e9
+        shares = f"a rank takes {rank:.1f} GB"
+        if not config.sampler.urls:
+            shares += f" and a sampler {sampler:.1f}"
+        say("memory", f"{shares}, of {node.hardware.card.memory / 1e9:.1f} free on each GPU")
+
+
 def _describe(setup: RunSetup, run: Path, say: Say) -> None:
     """The checks that start no process."""
     config = setup.config
@@ -84,7 +100,8 @@ def _describe(setup: RunSetup, run: Path, say: Say) -> None:
     say("model", f"{setup.model.shape.parameters / 1e6:,.0f}M parameters in {setup.model.folder}")
     devices = ", ".join(gpu.name for gpu in node.gpus) or "CPU"
     samplers = len(config.sampler.urls or node.placement.samplers)
-    say("hardware", f"{devices}; {config.learner.ranks} ranks, {samplers} samplers, {config.dtype}")
+    layout = f"{config.placement}, {config.learner.ranks} ranks, {samplers} samplers"
+    say("hardware", f"{devices}; {layout}, {config.dtype}")
     room = check_room(run, node.disk_bytes)
     say("disk", f"{node.disk_bytes / 1e9:.3g} GB needed, room for {room / 1e9:.3g}")
     with serve_metrics(config.metrics, Metrics(run.name, config, Activity())) as url:
@@ -104,6 +121,7 @@ async def _start_parts(setup: RunSetup, logs: Path, snapshots: Path, say: Say) -
             config,
             setup.model.folder,
             placement,
+            setup.node.memory.sampler,
             logs=logs,
             scratch=snapshots,
             activity=activity,
@@ -126,7 +144,9 @@ async def _take_a_step(setup: RunSetup, sampler: Sampler, learner: LearnerClient
     say("samplers", f"{config.sampler.backend} made {sum(len(done.tokens) for done in completions)} tokens")
 
     samples = [Sample(prompt, done.tokens, done.logprobs, advantage=1.0, weight=1.0) for done in completions]
-    await learner.send(Batch("doctor", samples, last=True))
+    async with sampler.paused() if config.takes_turns else nullcontext():
+        await learner.send(Batch("doctor", samples, last=True))
+        await learner.catch_up()
     second = await learner.versions.receive()
     mismatch = second.update.stats["doctor"].mismatch
     require_agreement(config, 0, mismatch)

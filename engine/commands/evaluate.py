@@ -17,15 +17,18 @@ from engine.evaluation.answers import Answerer, Answers, read_answers
 from engine.evaluation.result import SuiteScore
 from engine.evaluation.scores import averages, grade_suite
 from engine.evaluation.suites import LoadedSuite, load_suite
-from engine.messages import ModelSource, Weights
+from engine.messages import ModelSource, SamplerBudget, Weights
 from engine.model.files import holds_float32, read_adapter
 from engine.model.folder import locate
 from engine.model.shape import Shape
 from engine.model.tokenizer import Tokenizer
+from engine.node.driver import check_driver
 from engine.node.gpus import usable_gpus
-from engine.node.placement import place
+from engine.node.memory_plan import GpuMemory, cpu_plan
+from engine.node.placement import Placement, place
 from engine.node.precision import settle_precision
 from engine.node.restarts import Restarts
+from engine.sampling.backend import check_sglang, has_sglang, settle_backend
 from engine.sampling.launch import open_sampler
 from engine.store.database import is_run
 from engine.store.run import RunLike, open_run
@@ -68,6 +71,8 @@ def evaluate(
     entries = [suites] if isinstance(suites, str) else suites
     loaded = [load_suite(entry, config.evaluation.limit) for entry in entries]
     ready = [read_answers(Path(answers), suite) for suite in loaded] if answers else None
+    if model is not None or baseline is not None:
+        config = _with_backend(config)
     sources = {os.fspath(name): _locate(name) for name in (model, baseline) if name is not None}
     config = _with_precision(config, list(sources.values()))
 
@@ -98,6 +103,18 @@ def _config(model: RunLike | None, overrides: Overrides, samples: int | None, li
     if limit is not None:
         chosen["evaluation.limit"] = limit
     return config_file.build(settings, chosen)
+
+
+def _with_backend(config: Config) -> Config:
+    """The config with its sampler settled. Raises if this machine could not start it."""
+    gpus = usable_gpus(config)
+    config = settle_backend(
+        replace(config, placement="split"), on_gpus=bool(gpus), installed=has_sglang(config)
+    )
+    if gpus and not config.sampler.urls:
+        check_driver(gpus)
+    check_sglang(config, on_gpus=bool(gpus))
+    return config
 
 
 def _locate(name: RunLike) -> ModelSource:
@@ -148,8 +165,8 @@ async def _ask(
     model = Path(source.folder)
     adapter = read_adapter(_weights(source))
     config = replace(config, learner=replace(config.learner, lora_rank=adapter.rank if adapter else 0))
-    gpus = [gpu.id for gpu in usable_gpus(config)]
-    placement = place(config, ranks=0, gpus=gpus, cores=usable_cores())
+    shape = Shape.read(model)
+    placement, budget = _place_samplers(config, shape)
     tokenizer = Tokenizer(model, config.selfplay.chat)
     activity = Activity()
     activity.stage = "evaluating"
@@ -161,6 +178,7 @@ async def _ask(
                 config,
                 model,
                 placement,
+                budget,
                 logs=folder,
                 scratch=Path(scratch),
                 activity=activity,
@@ -170,9 +188,25 @@ async def _ask(
             # The built-in sampler starts with the model's own weights.
             if adapter or config.sampler.backend == "sglang":
                 await sampler.load(Weights(0, str(_weights(source)), {}, adapter=adapter is not None))
-            answerer = Answerer(config, tokenizer, Shape.read(model).context, sampler.sample)
+            answerer = Answerer(config, tokenizer, shape.context, sampler.sample)
             answers = [await answerer.answer(suite, folder / f"{suite.suite.name}.jsonl") for suite in suites]
     return answers
+
+
+def _place_samplers(config: Config, shape: Shape) -> tuple[Placement, SamplerBudget]:
+    """Gives samplers the whole node."""
+    gpus = usable_gpus(config)
+    placement = place(config, ranks=0, gpus=[gpu.id for gpu in gpus], cores=usable_cores())
+    if not (gpus and placement.samplers):
+        return placement, cpu_plan(config, shape).sampler
+    memory = GpuMemory(config, shape, placement)
+    free = min(gpu.free for gpu in gpus)
+    if memory.least() > free:
+        raise AzrError(
+            f"Sampling from this model needs {memory.least() / 1e9:.1f} GB on each GPU, and {free / 1e9:.1f} "
+            "are free. With SGLang, raise sampler.tensor_parallel."
+        )
+    return placement, memory.plan(free).sampler
 
 
 async def _score(

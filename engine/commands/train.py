@@ -96,9 +96,16 @@ def _run(setup: RunSetup, directory: RunDir, path: Path, verbose: bool, stop: th
             directory=str(path),
             model=config.model,
             precision=config.dtype,
+            placement=config.placement,
+            sampler=config.sampler.backend,
             metrics=monitor.url,
         )
-        log.debug("settled", chat=setup.model.tokenizer.chat, placement=repr(setup.node.placement))
+        log.debug(
+            "settled",
+            chat=setup.model.tokenizer.chat,
+            placement=repr(setup.node.placement),
+            memory=repr(setup.node.memory),
+        )
         if origin := Run(directory.path).origin:
             log.info("started from", run=origin.run, steps=origin.steps)
         if directory.changes:

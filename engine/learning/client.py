@@ -11,9 +11,9 @@ import trio
 from engine.messages import Batch, LearnerSetup, Published, Report, Saved, Stop, Trained
 from engine.node.children import Children, python_module
 from engine.node.link import ChildLink
-from engine.node.placement import Devices
+from engine.node.placement import Devices, allocator_env
 from engine.support.activity import Busy
-from engine.support.concurrency import background
+from engine.support.concurrency import RisingValue, background
 
 _MODULE = "engine.learning"
 
@@ -27,13 +27,19 @@ class LearnerClient:
     def __init__(self, link: ChildLink[Report], busy: Busy) -> None:
         self._link = link
         self._busy = busy
+        self._sent = 0
+        self._trained = RisingValue()
         # The schedule bounds both.
         self._published, self.versions = trio.open_memory_channel[Published](math.inf)
         self._saved, self.saves = trio.open_memory_channel[Saved](math.inf)
 
     async def send(self, batch: Batch) -> None:
         self._busy.add(1)
+        self._sent += 1
         await self._link.send(batch)
+
+    async def catch_up(self) -> None:
+        await self._trained.reach(self._sent)
 
     async def stop(self) -> None:
         await self._link.send(Stop())
@@ -44,6 +50,7 @@ class LearnerClient:
                 match await self._link.receive():
                     case Trained():
                         self._busy.add(-1)
+                        self._trained.rise(self._trained.value + 1)
                     case Published() as published:
                         self._published.send_nowait(published)
                     case Saved() as saved:
@@ -75,9 +82,10 @@ async def open_learner(
 
 async def _start_launcher(children: Children, setup: LearnerSetup, devices: Devices, address: str) -> None:
     # torchrun would answer a scheduler's SIGTERM by ending the ranks before they checkpoint.
-    env = devices.env(loopback=False) | {"PET_SIGNALS_TO_HANDLE": "SIGINT,SIGHUP,SIGQUIT"}
+    env = devices.env(loopback=False) | allocator_env() | {"PET_SIGNALS_TO_HANDLE": "SIGINT,SIGHUP,SIGQUIT"}
     if devices.gpus:
-        del env["CUDA_VISIBLE_DEVICES"]  # Each node's is the launcher's business.
+        # The launcher may hand it on to other nodes. Local ranks take the first GPUs, as they were placed.
+        del env["CUDA_VISIBLE_DEVICES"]
     await children.start("learner", [*setup.config.learner.launcher, "-m", _MODULE, address], env)
 
 
@@ -85,7 +93,8 @@ async def _start_ranks(children: Children, setup: LearnerSetup, devices: Devices
     count = setup.config.learner.ranks or 1
     rendezvous = f"file://{setup.snapshots}/ranks-{secrets.token_hex(4)}"
     for rank in range(count):
-        env = devices.env() | {
+        env = devices.env() | allocator_env()
+        env |= {
             "RANK": str(rank),
             "LOCAL_RANK": str(rank),
             "WORLD_SIZE": str(count),

@@ -14,8 +14,6 @@ from engine.messages import BatchStats
 Objective = Callable[[Tensor, Tensor, slice], Tensor]
 
 _MAX_LOG_RATIO = 20.0
-# Logits in a chunk: few enough for a CPU's cache, and enough to keep a GPU busy.
-_CHUNK_LOGITS = {"cpu": 1 << 23, "cuda": 1 << 28}
 
 
 class ClippedObjective:
@@ -65,9 +63,9 @@ class ClippedObjective:
         return gap_C.exp() - gap_C - 1
 
 
-def _chunks(hidden_RE: Tensor, head_VE: Tensor) -> list[slice]:
+def _chunks(hidden_RE: Tensor, head_VE: Tensor, chunk_logits: int) -> list[slice]:
     """The runs of rows whose logits are made together."""
-    rows = max(1, _CHUNK_LOGITS[hidden_RE.device.type] // len(head_VE))
+    rows = max(1, chunk_logits // len(head_VE))
     return [slice(start, start + rows) for start in range(0, len(hidden_RE), rows)]
 
 
@@ -76,20 +74,27 @@ def _distributions(hidden_CE: Tensor, head_VE: Tensor, temperature: float) -> Te
     return (hidden_CE @ head_VE.T).float().div_(temperature).log_softmax(-1)
 
 
-def chunked_logprobs(hidden_RE: Tensor, head_VE: Tensor, targets_R: Tensor, temperature: float) -> Tensor:
+def chunked_logprobs(
+    hidden_RE: Tensor, head_VE: Tensor, targets_R: Tensor, temperature: float, chunk_logits: int
+) -> Tensor:
     """The logprob of each row's target."""
     parts = [
         _distributions(hidden_RE[chunk], head_VE, temperature).gather(1, targets_R[chunk, None])
-        for chunk in _chunks(hidden_RE, head_VE)
+        for chunk in _chunks(hidden_RE, head_VE, chunk_logits)
     ]
     return torch.cat(parts)[:, 0]
 
 
 def chunked_loss(
-    hidden_RE: Tensor, head_VE: Tensor, targets_R: Tensor, temperature: float, objective: Objective
+    hidden_RE: Tensor,
+    head_VE: Tensor,
+    targets_R: Tensor,
+    temperature: float,
+    chunk_logits: int,
+    objective: Objective,
 ) -> Tensor:
     """The objective over all rows, as a loss that can be differentiated."""
-    loss: Tensor = _ChunkedLoss.apply(hidden_RE, head_VE, targets_R, temperature, objective)  # type: ignore[no-untyped-call]
+    loss: Tensor = _ChunkedLoss.apply(hidden_RE, head_VE, targets_R, temperature, chunk_logits, objective)  # type: ignore[no-untyped-call]
     return loss
 
 
@@ -125,12 +130,13 @@ class _ChunkedLoss(torch.autograd.Function):
         head_VE: Tensor,
         targets_R: Tensor,
         temperature: float,
+        chunk_logits: int,
         objective: Objective,
     ) -> Tensor:
         loss = torch.zeros((), device=hidden_RE.device)
         d_hidden_RE = torch.empty_like(hidden_RE)
         d_head_VE = torch.zeros_like(head_VE, dtype=torch.float32) if head_VE.requires_grad else None
-        for chunk in _chunks(hidden_RE, head_VE):
+        for chunk in _chunks(hidden_RE, head_VE, chunk_logits):
             logprobs_CV = _distributions(hidden_RE[chunk], head_VE, temperature)
             part, d_logits_CV = _differentiate(logprobs_CV, targets_R[chunk], temperature, objective, chunk)
             d_logits_CV = d_logits_CV.to(head_VE.dtype)
@@ -145,8 +151,8 @@ class _ChunkedLoss(torch.autograd.Function):
         return loss
 
     @staticmethod
-    def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor, Tensor | None, None, None, None]:
+    def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor, Tensor | None, None, None, None, None]:
         d_hidden_RE, d_head_VE = ctx.saved_tensors
         if d_head_VE is not None:  # A frozen head has none.
             d_head_VE = d_head_VE * d_loss
-        return d_hidden_RE * d_loss, d_head_VE, None, None, None
+        return d_hidden_RE * d_loss, d_head_VE, None, None, None, None

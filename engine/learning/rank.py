@@ -17,7 +17,7 @@ from engine.learning.publishing import Publisher
 from engine.learning.rate import learning_rate
 from engine.learning.trainer import Trainer
 from engine.messages import LearnerSetup, Order, Report, Stop, Stopped, Trained, Update
-from engine.model.loading import load_model, pick_device
+from engine.model.loading import limit_memory, load_model, pick_device
 from engine.node.link import EngineLink
 
 _PR_SET_PDEATHSIG = 1
@@ -80,8 +80,9 @@ def main() -> None:
     config = engine.setup.config
     if dist.get_world_size() != config.learner.ranks:
         raise AzrError(f"learner.ranks is {config.learner.ranks}, but {dist.get_world_size()} were launched.")
+    limit_memory(device, setup.budget.limit)
     model = load_model(setup.model.folder, "auto", config.selfplay.longest)
-    trainer = Trainer(model, config, device, setup.memory, setup.model.adapter)
+    trainer = Trainer(model, config, device, setup.budget, setup.model.adapter)
     publisher = Publisher(trainer, setup, engine.report)
     checkpoint_group = dist.new_group(backend="gloo", timeout=_PATIENCE)
     checkpoints = CheckpointWriter(trainer, setup, engine.report, checkpoint_group)
@@ -98,6 +99,7 @@ def main() -> None:
         publisher.publish(version, update)
         if version % config.checkpoint.every == 0 and version < config.steps:
             checkpoints.save(version, background=True)
+        engine.report(Trained())
     checkpoints.save(version, background=False)
     publisher.wait()
     engine.report(Stopped())
@@ -116,6 +118,6 @@ def train_step(trainer: Trainer, engine: SharedLink, rate: float) -> Update | No
         if batch.last:
             update.grad_norm = trainer.step(rate)
         update.busy_seconds += time.perf_counter() - start
-        engine.report(Trained())
         if batch.last:
             return update
+        engine.report(Trained())

@@ -1,6 +1,5 @@
 """One rank's part in training: fp32 master weights sharded by FSDP2, and compute in the policy's type."""
 
-import math
 from copy import deepcopy
 from functools import partial
 from itertools import chain
@@ -17,12 +16,12 @@ from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 from engine.config import Config
+from engine.learning.dealing import flops, size, split
 from engine.learning.loss import ClippedObjective, Objective, chunked_logprobs, chunked_loss
-from engine.learning.packing import Pack, flops, pack, size, split
-from engine.messages import Batch, BatchStats, CheckText, Sample, Update
+from engine.learning.packing import Pack, pack
+from engine.messages import Batch, BatchStats, CheckText, RankBudget, Sample, Update
 from engine.model import lora
 from engine.model.loading import Model, blocks, hidden_states, torch_dtype
-from engine.model.memory import has_room
 from engine.model.shape import Shape
 
 MASTER = "/master"  # ends a weight's key in a checkpoint
@@ -31,17 +30,18 @@ MASTER = "/master"  # ends a weight's key in a checkpoint
 class _Policy(nn.Module):
     """The root of the sharded model, so that the head's weights are gathered while the loss uses them."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, chunk_logits: int) -> None:
         super().__init__()
         self.model = model
+        self._chunk_logits = chunk_logits
 
     def forward(self, pack: Pack, temperature: float, objective: Objective | None = None) -> Tensor:
         """The loss or, with no objective, the logprobs of the response tokens."""
         hidden_RE = hidden_states(self.model, pack.tokens_T, pack.positions_T, pack.attend)[pack.rows_R]
         head_VE = self.model.get_output_embeddings().weight
         if objective is None:
-            return chunked_logprobs(hidden_RE, head_VE, pack.targets_R, temperature)
-        return chunked_loss(hidden_RE, head_VE, pack.targets_R, temperature, objective)
+            return chunked_logprobs(hidden_RE, head_VE, pack.targets_R, temperature, self._chunk_logits)
+        return chunked_loss(hidden_RE, head_VE, pack.targets_R, temperature, self._chunk_logits, objective)
 
 
 class Trainer:
@@ -55,10 +55,10 @@ class Trainer:
         model: Model,
         config: Config,
         device: torch.device,
-        memory: float = math.inf,
+        budget: RankBudget = RankBudget(),  # noqa: B008 (it is frozen)
         adapter_folder: str | None = None,
     ) -> None:
-        """`memory` is the bytes of its device that a rank may use. Adapters start from `adapter_folder`."""
+        """`budget` says how speed is traded for memory. Adapters start from `adapter_folder`."""
         settings = config.learner
         self.model = model
         self._settings = settings
@@ -69,7 +69,8 @@ class Trainer:
         self._ranks = dist.get_world_size()
         self._mesh = init_device_mesh(device.type, (self._ranks,))
         self._shape = Shape.of(model.config.to_dict())
-        self._roomy = has_room(self._shape, config, self._ranks, memory)
+        self._roomy = budget.roomy
+        self._chunk_logits = budget.chunk_logits
 
         self.adapter = lora.adapter_config(model, settings) if settings.lora_rank else None
         if self.adapter:
@@ -79,7 +80,7 @@ class Trainer:
             _make_masters(model)
             lora.load_adapters(model, Path(adapter_folder))
         self._starting_copy = self._shard_copy() if settings.kl_weight and not self.adapter else None
-        self._policy = _Policy(model)
+        self._policy = _Policy(model, self._chunk_logits)
         self._root = self._shard_policy()
         self._masters = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         self._optimizer = self._make_optimizer()
@@ -154,7 +155,9 @@ class Trainer:
         return logprobs_R
 
     def _shard_copy(self) -> _Policy:
-        copy = _Policy(deepcopy(self.model).requires_grad_(False))
+        copy = _Policy(deepcopy(self.model).requires_grad_(False), self._chunk_logits)
+        for weight in copy.parameters():
+            weight.data = weight.data.to(self._dtype)
         for module in (*blocks(copy.model), copy):
             self._shard(module, reshard_after_forward=True)
         return copy

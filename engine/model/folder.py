@@ -1,5 +1,6 @@
 """Finds a model on disk, downloading it if need be."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from msgspec.structs import replace
 from engine.errors import AzrError
 from engine.messages import ModelSource
 from engine.model.files import CONFIG, read_adapter
-from engine.model.shape import Shape
+from engine.model.shape import QWEN, Shape
 from engine.support import hub
 
 _ALL_BUT_WEIGHTS = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
@@ -16,11 +17,7 @@ _ALL_BUT_WEIGHTS = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
 
 def fetch(model: str, revision: str | None = None) -> Path:
     """The folder of a whole model. `model` is a path or a Hugging Face id."""
-    if adapter := read_adapter(Path(model).expanduser()):
-        raise AzrError(
-            f"{model} holds an adapter for {adapter.base}, and a whole model is needed here. "
-            "`azr export` merges a run's adapters into one, and `azr train --from` starts from a run."
-        )
+    _refuse_adapter(model)
     wanted = (*_ALL_BUT_WEIGHTS, "model*.safetensors")
     return _fetch(model, wanted, required=(CONFIG, "tokenizer.json", "*.safetensors"), revision=revision)
 
@@ -31,7 +28,11 @@ def fetch_tokenizer(model: str) -> Path:
 
 
 def fetch_shape(model: str) -> Shape:
-    """The model's sizes. No weights are downloaded."""
+    """A whole model's sizes. No weights are downloaded, and for the paper's models nothing is."""
+    qwen = re.fullmatch(r"Qwen/Qwen2\.5(?:-Coder)?-([\d.]+B)(?:-Instruct)?", model)
+    if qwen and qwen[1] in QWEN and not Path(model).is_dir():
+        return QWEN[qwen[1]]
+    _refuse_adapter(model)
     return Shape.read(_fetch(model, [CONFIG], required=[CONFIG]))
 
 
@@ -51,6 +52,14 @@ def locate_whole(model: str, revision: str | None = None) -> ModelSource:
     if Path(model).expanduser().is_dir():
         return ModelSource(str(folder), name=str(folder))
     return ModelSource(str(folder), name=model, revision=folder.name)
+
+
+def _refuse_adapter(model: str) -> None:
+    if adapter := read_adapter(Path(model).expanduser()):
+        raise AzrError(
+            f"{model} holds an adapter for {adapter.base}, and a whole model is needed here. "
+            "`azr export` merges a run's adapters into one, and `azr train --from` starts from a run."
+        )
 
 
 def _fetch(model: str, wanted: Sequence[str], required: Sequence[str], revision: str | None = None) -> Path:

@@ -38,6 +38,13 @@ def pick_device() -> torch.device:
     return torch.device("cpu")
 
 
+def limit_memory(device: torch.device, limit: float) -> None:
+    """Holds this process to `limit` bytes of tensors on a GPU, so that it cannot take another's share."""
+    if device.type == "cuda":
+        _, total = torch.cuda.mem_get_info(device)
+        torch.cuda.set_per_process_memory_fraction(min(1.0, limit / total), device)
+
+
 def torch_dtype(precision: Precision) -> torch.dtype:
     return torch.float32 if precision == "float32" else torch.bfloat16
 

@@ -50,6 +50,11 @@ _STEP_GAUGES = (
         "mfu_ratio", "The learner's share of its GPUs' peak FLOP/s while it computes.", lambda step: step.mfu
     ),
     _StepGauge(
+        "useful_work_ratio",
+        "Share of the node's time that was useful work, over the last few steps.",
+        lambda step: step.useful_share,
+    ),
+    _StepGauge(
         "new_task_ratio", "Share of proposals that were valid and new.", lambda step: step.new_task_rate
     ),
     _StepGauge("reward", "Mean reward.", lambda step: step.reward, _BATCH),

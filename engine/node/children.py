@@ -34,9 +34,10 @@ class Children:
         self._nursery = nursery
         self._logs = logs
 
-    async def start(self, name: str, command: Sequence[str], env: Mapping[str, str]) -> None:
-        """Starts a process. Its end, whenever it comes, is raised in the nursery as `Died`."""
-        await self._nursery.start(self._supervise, name, command, env)
+    async def start(self, name: str, command: Sequence[str], env: Mapping[str, str]) -> int:
+        """Starts a process, and returns its id. Its end, whenever it comes, is raised as `Died`."""
+        process_id: int = await self._nursery.start(self._supervise, name, command, env)
+        return process_id
 
     async def link(self, setup: object, incoming: Any) -> ChildLink[Any]:
         """Opens a link, whose address a child takes as its argument. `setup` is its first message."""
@@ -45,7 +46,7 @@ class Children:
         return link
 
     async def _supervise(
-        self, name: str, command: Sequence[str], env: Mapping[str, str], task_status: trio.TaskStatus[None]
+        self, name: str, command: Sequence[str], env: Mapping[str, str], task_status: trio.TaskStatus[int]
     ) -> None:
         log = self._logs / f"{name}.log"
         with log.open("ab") as output:
@@ -59,7 +60,7 @@ class Children:
                 start_new_session=True,  # Ctrl-C goes to the engine alone
             )
         try:
-            task_status.started()
+            task_status.started(process.pid)
             status = await process.wait()
         finally:
             with suppress(ProcessLookupError):

@@ -1,4 +1,4 @@
-"""The node's GPUs, as NVML reports them, and their makers' figures."""
+"""The node's GPUs, as NVML reports them."""
 
 import os
 from typing import Any
@@ -7,40 +7,30 @@ import pynvml
 from msgspec import Struct
 
 from engine.config import Config
+from engine.errors import AzrError
+from engine.node.cards import CARDS, Card, card_name
 
-_AMPERE = 8  # the first compute capability with bfloat16
-
-
-class Card(Struct, frozen=True):
-    """A GPU's datasheet: memory in bytes, dense bf16 FLOP/s, and memory bandwidth in bytes a second."""
-
-    memory: float
-    flops: float
-    bandwidth: float
-
-
-# A card's name is matched against these in order.
-CARDS = {
-    "H200": Card(141e9, 989e12, 4.8e12),
-    "H100 PCIe": Card(80e9, 756e12, 2.0e12),
-    "H100": Card(80e9, 989e12, 3.35e12),
-    "A100": Card(80e9, 312e12, 2.04e12),
-    "A800": Card(80e9, 312e12, 2.04e12),
-}
+_AMPERE = (8, 0)  # the first compute capability with bfloat16
 
 
 class Gpu(Struct):
-    """One of the node's GPUs. `id` is what CUDA_VISIBLE_DEVICES calls it, and `handle` is NVML's."""
+    """One of the node's GPUs. `id` is its name in CUDA_VISIBLE_DEVICES, and `handle` is NVML's."""
 
     id: str
     name: str
-    memory: int
-    handle: Any
-    has_bfloat16: bool = True
+    memory: float
+    free: float  # what no other program holds
+    handle: Any = None
+    capability: tuple[int, int] = _AMPERE
+
+    @property
+    def has_bfloat16(self) -> bool:
+        return self.capability >= _AMPERE
 
     @property
     def card(self) -> Card | None:
-        return next((card for name, card in CARDS.items() if name in self.name), None)
+        known = card_name(self.name)
+        return CARDS[known] if known else None
 
 
 def usable_gpus(config: Config) -> list[Gpu]:
@@ -50,25 +40,43 @@ def usable_gpus(config: Config) -> list[Gpu]:
 
 def visible_gpus() -> list[Gpu]:
     """The GPUs that CUDA would show to this process."""
+    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if chosen is not None and not _names(chosen):
+        return []
     try:
         pynvml.nvmlInit()
-    except pynvml.NVMLError:
+        present = [str(index) for index in range(pynvml.nvmlDeviceGetCount())]
+    except (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded):
         return []
-    present = ",".join(map(str, range(pynvml.nvmlDeviceGetCount())))
-    named = [name.strip() for name in os.environ.get("CUDA_VISIBLE_DEVICES", present).split(",")]
-    return [_look_up(name) for name in named if name not in ("", "-1")]
+    except pynvml.NVMLError as error:
+        raise AzrError(f'The GPU driver does not work: {error}. Mend it, or set device = "cpu".') from None
+    return [_look_up(name) for name in (_names(chosen) if chosen else present)]
+
+
+def _names(chosen: str) -> list[str]:
+    names = [name.strip() for name in chosen.split(",")]
+    return [name for name in names if name not in ("", "-1")]
 
 
 def _look_up(name: str) -> Gpu:
-    if name.isdecimal():
-        handle = pynvml.nvmlDeviceGetHandleByIndex(int(name))
-    else:
-        handle = pynvml.nvmlDeviceGetHandleByUUID(name)
-    generation, _ = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
-    return Gpu(
-        id=name,
-        name=pynvml.nvmlDeviceGetName(handle),
-        memory=pynvml.nvmlDeviceGetMemoryInfo(handle).total,
-        handle=handle,
-        has_bfloat16=generation >= _AMPERE,
-    )
+    try:
+        if name.isdecimal():
+            handle = pynvml.nvmlDeviceGetHandleByIndex(int(name))
+        else:
+            handle = pynvml.nvmlDeviceGetHandleByUUID(name)
+        is_slice = name.startswith("MIG-")
+        whole = pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(handle) if is_slice else handle
+        memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+        return Gpu(
+            # SGLang's fast all-reduce takes only indices, and a slice has none.
+            id=name if is_slice or name.isdecimal() else str(pynvml.nvmlDeviceGetIndex(handle)),
+            name=pynvml.nvmlDeviceGetName(handle),
+            memory=memory.total,
+            free=memory.free,
+            handle=handle,
+            capability=tuple(pynvml.nvmlDeviceGetCudaComputeCapability(whole)),
+        )
+    except pynvml.NVMLError as error:
+        raise AzrError(
+            f"Cannot read GPU {name}: {error}. Set CUDA_VISIBLE_DEVICES to those that nvidia-smi lists."
+        ) from None

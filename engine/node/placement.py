@@ -1,5 +1,7 @@
 """Shares the node's GPUs, or else its cores, between the samplers and the learner."""
 
+import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -15,8 +17,9 @@ _MALLOC_TUNABLES = {
     "tcache_count": 0,
     "mxfast": 0,
 }
-SAMPLER_SHARE = 0.3  # of the memory of a GPU that also holds a learner rank
 _LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+_ALLOCATOR = "PYTORCH_CUDA_ALLOC_CONF"
+_LOCAL_RANKS = re.compile(r"--nproc[-_]per[-_]node[= ]+(\d+)")
 
 
 @dataclass
@@ -25,12 +28,12 @@ class Devices:
 
     gpus: Sequence[str]
     threads: int
-    shared: bool = False  # whether a sampler's GPU also holds a learner rank
 
     def env(self, loopback: bool = True) -> dict[str, str]:
         """The process's environment. With `loopback`, collectives stay off the node's other interfaces."""
         return (_LOOPBACK if loopback else {}) | {
             "CUDA_VISIBLE_DEVICES": ",".join(self.gpus),
+            "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # as NVML counts
             "OMP_NUM_THREADS": str(self.threads),
             "MKL_NUM_THREADS": str(self.threads),
             "TOKENIZERS_PARALLELISM": "false",
@@ -43,6 +46,11 @@ class Devices:
         }
 
 
+def allocator_env() -> dict[str, str]:
+    """Keeps tensors of ever-changing sizes from stranding a GPU's memory. SGLang's sizes are fixed."""
+    return {_ALLOCATOR: os.environ.get(_ALLOCATOR, "expandable_segments:True")}
+
+
 @dataclass
 class Placement:
     """The devices of each sampler that azr starts, and those that this node's learner ranks share."""
@@ -52,42 +60,72 @@ class Placement:
 
 
 def place(config: Config, ranks: int, gpus: Sequence[str], cores: int) -> Placement:
-    """The learner's ranks take the last GPUs, and the samplers the rest. With none left, they share."""
-    if gpus and ranks > len(gpus) and not config.learner.launcher:
-        raise AzrError(f"learner.ranks is {ranks}, but only {len(gpus)} GPUs are visible. Lower it.")
-    spare = gpus[: max(0, len(gpus) - ranks)]
-    learner_threads = config.learner.threads or max(1, cores // 2 // max(1, ranks))
-    learner = Devices(gpus[len(spare) :], learner_threads)
+    """Gives each process its devices. Raises if the ranks and the samplers do not fit on them."""
+    local = _local_ranks(config, ranks, len(gpus))
+    learning, sampling = _share_gpus(config, local, gpus) if gpus else ([], [])
+    count = _sampler_count(config, sampling) if gpus else config.sampler.servers or 1
+    if config.sampler.urls:
+        count = 0
 
-    server_gpus = config.sampler.tensor_parallel or 1
-    count = _sampler_count(config, ranks, gpus=len(gpus), spare=len(spare))
-    sampler_cores = cores // 2 if ranks else cores
-    threads = config.sampler.threads or max(1, sampler_cores // max(1, count))
-    shared = bool(gpus) and not spare
-    pool = gpus if shared else spare
+    own_cores = cores if config.takes_turns or not ranks else cores // 2
+    learner_threads = config.learner.threads or max(1, own_cores // max(1, local))
+    sampler_threads = config.sampler.threads or max(1, own_cores // max(1, count))
+    width = config.sampler.tensor_parallel or 1
     samplers = [
-        Devices(pool[index * server_gpus : (index + 1) * server_gpus], threads, shared)
-        for index in range(count)
+        Devices(sampling[index * width : (index + 1) * width], sampler_threads) for index in range(count)
     ]
-    return Placement(samplers, learner)
+    return Placement(samplers, Devices(learning, learner_threads))
 
 
-def _sampler_count(config: Config, ranks: int, gpus: int, spare: int) -> int:
-    """How many samplers azr starts. Raises if they do not fit."""
-    settings = config.sampler
-    if settings.urls:
-        return 0
-    if settings.backend == "builtin":
-        return 1
-    if not gpus:
-        return settings.servers or 1
-    server_gpus = settings.tensor_parallel or 1
-    # With no GPU to spare, one server may share the learner's.
-    most = spare // server_gpus if spare else min(1, gpus // server_gpus)
-    count = settings.servers or max(1, most)
-    if count > most:
+def _local_ranks(config: Config, ranks: int, gpus: int) -> int:
+    """How many of the ranks are on this node. A launcher that does not say fills the node first."""
+    if not (ranks and config.learner.launcher):
+        return ranks
+    stated = _LOCAL_RANKS.search(" ".join(config.learner.launcher))
+    return int(stated[1]) if stated else min(ranks, gpus or ranks)
+
+
+def _share_gpus(config: Config, ranks: int, gpus: Sequence[str]) -> tuple[Sequence[str], Sequence[str]]:
+    """The GPUs of this node's ranks, and those that samplers may have."""
+    if ranks > len(gpus):
         raise AzrError(
-            f"{count} SGLang servers of {server_gpus} GPUs each do not fit beside {ranks} learner ranks on "
-            f"{gpus} GPUs. Lower sampler.servers, sampler.tensor_parallel or learner.ranks."
+            f"{ranks} learner ranks are to run on this node, but only {len(gpus)} GPUs are visible. "
+            "Lower learner.ranks."
         )
-    return count
+    if config.takes_turns:
+        if ranks < len(gpus):
+            raise AzrError(
+                f"In turns each of the {len(gpus)} visible GPUs holds a rank. Remove learner.ranks, or show "
+                "fewer GPUs with CUDA_VISIBLE_DEVICES."
+            )
+        return gpus, gpus
+    if config.learner.launcher:  # Its ranks see all of a node's GPUs, and count from the first.
+        return gpus[:ranks], gpus[ranks:]
+    spare = len(gpus) - ranks
+    return gpus[spare:], gpus[:spare]
+
+
+def _sampler_count(config: Config, gpus: Sequence[str]) -> int:
+    """How many samplers go on these GPUs."""
+    settings = config.sampler
+    width = settings.tensor_parallel or 1
+    count = settings.servers or max(1, len(gpus) // width)
+    if settings.urls or count * width <= len(gpus):
+        return count
+    if gpus:
+        raise AzrError(
+            f"{count} SGLang servers of {width} GPUs each do not fit on the {len(gpus)} that are left for "
+            "them. Lower sampler.servers, sampler.tensor_parallel or learner.ranks."
+        )
+    if settings.sync == "broadcast":
+        raise AzrError(
+            "The learner leaves no GPU for a server, and NCCL cannot broadcast from a GPU to itself. "
+            "Remove sampler.sync, so that the two take turns, or lower learner.ranks."
+        )
+    if config.learner.launcher:
+        raise AzrError(
+            "learner.launcher leaves no GPU for a sampler. Start fewer ranks, or set sampler.urls."
+        )
+    raise AzrError(
+        'The learner leaves no GPU for a sampler. Set placement = "turns", or lower learner.ranks.'
+    )

@@ -1,15 +1,18 @@
-"""What a simulated run is made of: the lengths of its samples, and the time that each piece of work takes."""
+"""The time that each piece of a simulated run's work takes."""
 
 import math
-from collections.abc import Sequence
-from random import Random
+from typing import Self
 
 from msgspec import Struct
 
 from engine.config import Config
-from engine.model.memory import USABLE, model_bytes, snapshot_bytes
+from engine.messages import RankBudget, SamplerBudget
+from engine.model.memory import model_bytes, snapshot_bytes
 from engine.model.shape import Shape
-from engine.node.gpus import Card
+from engine.node.cards import Card
+from engine.node.memory_plan import GpuMemory, MemoryPlan, cpu_plan
+from engine.node.placement import Placement, place
+from engine.node.sampler_memory import token_bytes
 
 # Assumptions, none of them measured here. First, the shares of a datasheet's figures that real kernels reach.
 _BANDWIDTH_SHARE = 0.8
@@ -17,99 +20,129 @@ _FLOPS_SHARE = 0.6
 LEARNER_MFU = 0.4
 _ALL_REDUCE_SECONDS = 10e-6  # to start one
 _HOST_SECONDS = 5e-6  # that a server's own code spends on a token
-_ALL_REDUCE_RATE = 200e9  # bytes a second
-_COPY_RATE = 10e9  # bytes a second, of a copy of the weights
+_BUILTIN_PASS_SECONDS = 17e-3  # that the host takes to launch a pass without CUDA graphs
+_PAUSE_SECONDS = 0.05  # for which neither side works, in each of the learner's turns
+_SNAPSHOT_RATE = 10e9  # bytes a second, from a rank to the host
+_SYNC_RATE = 4e9  # bytes a second, of writing a version and again of loading it
 _PREFILL_KEYS = 1000  # that a prompt's token attends to, on average
+_NODE_GPUS = 8  # Only the ranks on the engine's node write a version.
+_FP32 = 4
 # The balance of one core. Only its proportions matter, since a plan for a CPU is scaled to a past run.
-CORE = Card(math.inf, 400e9, 15e9)
-
-# Mean tokens of a prompt and of a response. A kind that is not here counts as deduction.
-_LENGTHS = {
-    "deduction/propose": (2000, 1000),
-    "abduction/propose": (2000, 1000),
-    "induction/propose": (500, 1000),
-    "deduction/solve": (400, 700),
-    "abduction/solve": (400, 1800),
-    "induction/solve": (600, 1000),
-}
+CORE = Card(math.inf, 400e9, 15e9, link=math.inf)
 
 
-class Workload(Struct):
-    """Lengths by batch, and the share of proposals that are valid by kind. What is missing has a default."""
-
-    prompts: dict[str, float] = {}
-    responses: dict[str, Sequence[int]] = {}
-    valid: dict[str, float] = {}
-
-    def prompt(self, batch: str) -> int:
-        return round(self.prompts.get(batch) or _default(batch)[0])
-
-    def response(self, batch: str, rng: Random) -> int:
-        """A past length, or else a log-normal one with a sigma of 1."""
-        if seen := self.responses.get(batch):
-            return rng.choice(seen)
-        return math.ceil(rng.lognormvariate(math.log(_default(batch)[1]) - 0.5, 1))
-
-
-def _default(batch: str) -> tuple[int, int]:
-    return _LENGTHS.get(batch) or _LENGTHS[f"deduction/{batch.rpartition('/')[2]}"]
-
-
-class Hardware(Struct):
-    """A model on a node. `learner_flops` is a rank's rate, and `slowdown` scales a sampler's times."""
+class Hardware(Struct, kw_only=True):
+    """A model on a node, which has `gpus` or else `cores`. `learner_flops` is the rate of one of them."""
 
     shape: Shape
     card: Card
     gpus: int
+    cores: int = 1
     learner_flops: float
-    slowdown: float = 1.0
+    slowdown: float = 1.0  # scales a sampler's times
     sync_seconds: float | None = None
 
+    @classmethod
+    def by_datasheet(cls, shape: Shape, card: Card, gpus: int) -> Self:
+        return cls(shape=shape, card=card, gpus=gpus, learner_flops=LEARNER_MFU * card.flops)
 
-class ServerCosts(Struct):
+    def place(self, config: Config) -> Placement:
+        return place(
+            config, config.learner.ranks or 1, [str(index) for index in range(self.gpus)], self.cores
+        )
+
+    def least_memory(self, config: Config) -> float:
+        """The bytes that each GPU must have for a layout."""
+        return GpuMemory(config, self.shape, self.place(config)).least() if self.gpus else 0
+
+    def plan_memory(self, config: Config) -> MemoryPlan:
+        if not self.gpus:
+            return cpu_plan(config, self.shape)
+        return GpuMemory(config, self.shape, self.place(config)).plan(self.card.memory)
+
+
+class PassCosts(Struct):
     """A server's times in seconds. A decode pass takes `fixed`, `row` a sample and `cached` a token read."""
 
     fixed: float
     row: float
     cached: float
     prefill: float  # a token
-    sync: float
-    retracts: bool  # whether running requests are prefilled again after a sync
+
+
+class ServerCosts(Struct, kw_only=True):
+    """All that decides how long a server takes."""
+
+    passes: PassCosts
     cache_tokens: float
     max_running: int
+    sync: float
+    pause: float = 0.0
+    retracts: bool = True  # whether running requests are prefilled again after a sync
+    loads_while_paused: bool = True
+    reserves_limit: bool = False  # whether a sample holds cache for its limit, and not for its length
 
 
-def server_costs(config: Config, hardware: Hardware) -> ServerCosts:
-    """The costs of one server, as wide as the config says."""
-    shape = hardware.shape
-    card = hardware.card
-    server_gpus = config.sampler.tensor_parallel or 1
-    byte_seconds = hardware.slowdown / (server_gpus * _BANDWIDTH_SHARE * card.bandwidth)
-    flop_seconds = hardware.slowdown / (server_gpus * _FLOPS_SHARE * card.flops)
-    reductions = 2 * shape.layers if server_gpus > 1 else 0
-    exchange_seconds = reductions * 2 * shape.hidden / _ALL_REDUCE_RATE  # for a token
+class RankCosts(Struct, kw_only=True):
+    """A learner rank's rate in FLOP/s, and its times in seconds."""
+
+    flops: float
+    each_pass: float  # gathering weights and reducing gradients
+    each_step: float  # the same, where it is done once a step
+    snapshot: float  # gathering a version into host memory, while all ranks wait
+    write: float  # writing it out, which needs no GPU
+
+
+def pass_costs(config: Config, shape: Shape, card: Card, width: int = 1, slowdown: float = 1) -> PassCosts:
+    """The costs of a server with a tensor parallelism of `width`."""
+    byte_seconds = slowdown / (width * _BANDWIDTH_SHARE * card.bandwidth)
+    flop_seconds = slowdown / (width * _FLOPS_SHARE * card.flops)
+    reductions = 2 * shape.layers if width > 1 else 0
+    exchange_seconds = reductions * 2 * shape.hidden / card.link  # for a token
 
     token_flops = shape.flops(tokens=1, pairs=0, logits=1)
     weights_read = config.value_bytes * token_flops / 2  # A weight takes part in two operations.
-    key_head_copies = max(1, server_gpus / shape.key_heads)  # Spare GPUs hold copies of a key head.
-    token_bytes = config.value_bytes * shape.cached_values * key_head_copies
-    sglang = config.sampler.backend == "sglang"
-    if sglang:
-        cache_tokens = (server_gpus * USABLE * card.memory - model_bytes(shape, config)) / token_bytes
-    else:
-        cache_tokens = config.sampler.cache_gb * 1e9 / (4 * shape.cached_values)  # always in fp32
-    return ServerCosts(
-        fixed=weights_read * byte_seconds + reductions * _ALL_REDUCE_SECONDS,
+    fixed = weights_read * byte_seconds + reductions * _ALL_REDUCE_SECONDS
+    if config.sampler.backend == "builtin":
+        fixed = max(fixed, _BUILTIN_PASS_SECONDS)
+    return PassCosts(
+        fixed=fixed,
         row=token_flops * flop_seconds + exchange_seconds + _HOST_SECONDS,
-        cached=token_bytes * byte_seconds,
+        cached=token_bytes(shape, config, width) * byte_seconds,
         prefill=shape.flops(tokens=1, pairs=_PREFILL_KEYS, logits=0) * flop_seconds + exchange_seconds,
-        sync=hardware.sync_seconds or copy_seconds(shape, config),
-        retracts=sglang and not config.learner.lora_rank,
-        cache_tokens=cache_tokens,
-        max_running=4096 if sglang else config.sampler.max_running,
     )
 
 
-def copy_seconds(shape: Shape, config: Config) -> float:
-    """The time to copy one published version."""
-    return snapshot_bytes(shape, config) / _COPY_RATE
+def server_costs(config: Config, hardware: Hardware, budget: SamplerBudget) -> ServerCosts:
+    """The costs of one of the config's samplers."""
+    width = config.sampler.tensor_parallel or 1
+    sglang = config.sampler.backend == "sglang"
+    return ServerCosts(
+        passes=pass_costs(config, hardware.shape, hardware.card, width, hardware.slowdown),
+        cache_tokens=budget.cache_tokens,
+        max_running=budget.max_running,
+        sync=hardware.sync_seconds or snapshot_bytes(hardware.shape, config) / _SYNC_RATE,
+        pause=_PAUSE_SECONDS,
+        retracts=sglang and not config.learner.lora_rank,
+        loads_while_paused=sglang,
+        reserves_limit=not sglang,
+    )
+
+
+def rank_costs(config: Config, hardware: Hardware, budget: RankBudget) -> RankCosts:
+    """The costs of one of the config's ranks. Collectives get no credit for overlapping with compute."""
+    shape = hardware.shape
+    ranks = config.learner.ranks or 1
+    byte_seconds = (ranks - 1) / ranks / hardware.card.link
+    reduce = _FP32 * shape.trained_parameters(config.learner.lora_rank) * byte_seconds
+    gather_all = model_bytes(shape, config) * byte_seconds
+    gather_trained = snapshot_bytes(shape, config) * byte_seconds
+    writers = 1 if config.learner.lora_rank else min(ranks, _NODE_GPUS)
+    part_bytes = snapshot_bytes(shape, config) / writers
+    return RankCosts(
+        flops=hardware.learner_flops,
+        each_pass=0 if budget.roomy else 2 * gather_all + reduce,  # forward and backward
+        each_step=gather_trained + reduce if budget.roomy else 0,
+        snapshot=gather_trained + part_bytes / _SNAPSHOT_RATE,
+        write=part_bytes / _SYNC_RATE,
+    )

@@ -6,9 +6,9 @@ from statistics import fmean
 from msgspec.structs import replace
 
 from engine.errors import AzrError
-from engine.planning.costs import Hardware, Workload
+from engine.planning.costs import Hardware
 from engine.planning.simulation import Simulation
-from engine.planning.split import with_split
+from engine.planning.workload import Workload
 from engine.store import database
 from engine.store.records import StepSummary
 from engine.store.run import Run
@@ -35,7 +35,6 @@ def learn_from(run: Run, hardware: Hardware) -> tuple[Hardware, Workload]:
     hardware = replace(hardware, learner_flops=flops_rate / ranks, sync_seconds=sync_seconds)
 
     busy = fmean(step.busy_seconds["sampler"] for step in steps)
-    past = with_split(past, ranks, steps[0].samplers, past.sampler.tensor_parallel)
     for _ in range(_FITTING_ROUNDS):
         replay = Simulation(past, hardware, workload).run()
         hardware.slowdown *= busy / (replay.sampler_busy * replay.step_seconds)

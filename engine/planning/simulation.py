@@ -13,10 +13,13 @@ from trio.testing import MockClock
 
 from engine.config import Config, Rewards
 from engine.messages import Weights
+from engine.node.memory_plan import MemoryPlan
 from engine.node.restarts import Restarts
-from engine.planning.costs import Hardware, Workload, copy_seconds, server_costs
+from engine.planning.costs import Hardware, rank_costs, server_costs
 from engine.planning.server import ModelServer, Tally
 from engine.planning.stand_ins import ModelLearner, ModelSandbox, ModelTokenizer, simulated_kind
+from engine.planning.useful import UsefulWork
+from engine.planning.workload import Workload
 from engine.sampling.launch import CountedSampler
 from engine.sampling.sglang.fleet import Fleet, Member
 from engine.schedule import Schedule
@@ -36,12 +39,14 @@ _LEAST_STEPS = 6
 class Prediction(Struct):
     """One step of a simulated run in its steady state. It takes at least each of `bounds`, in seconds."""
 
+    placement: str
     ranks: int
     servers: int
     tensor_parallel: int
     max_lag: int
     step_seconds: float
     bounds: dict[str, float]
+    useful_share: float
     learner_busy: float
     sampler_busy: float
     saturation: float
@@ -64,9 +69,11 @@ class _StepEnd(NamedTuple):
 
 
 class Simulation:
-    """One simulated run. `config` must have its ranks and servers set."""
+    """One simulated run. `config` must have its layout set. By default, `memory` is as azr would plan it."""
 
-    def __init__(self, config: Config, hardware: Hardware, workload: Workload) -> None:
+    def __init__(
+        self, config: Config, hardware: Hardware, workload: Workload, memory: MemoryPlan | None = None
+    ) -> None:
         # Steps move in waves of max_lag + 1. One wave warms up, and one keeps the servers loaded to the end.
         self._wave = config.max_lag + 1
         self._measured = self._wave * max(_LEAST_WAVES, math.ceil(_LEAST_STEPS / self._wave))
@@ -79,8 +86,10 @@ class Simulation:
         )
         self._hardware = hardware
         self._workload = workload
-        self._costs = server_costs(config, hardware)
-        self._servers = config.sampler.servers or 1
+        memory = memory or hardware.plan_memory(config)
+        self._costs = server_costs(config, hardware, memory.sampler)
+        self._rank_costs = rank_costs(config, hardware, memory.rank)
+        self._servers = len(config.sampler.urls or hardware.place(config).samplers)
         self._tally = Tally()
         self._ends: list[_StepEnd] = []
 
@@ -98,16 +107,24 @@ class Simulation:
 
         longest_episode = fmean(self._longest_episode(end.outcome) for end in measured)
         last_batches = learning / len(config.selfplay.kinds)  # those of that episode's kind
-        publishing = copy_seconds(self._hardware.shape, config) + self._costs.sync
+        publishing = self._rank_costs.snapshot + self._rank_costs.write + self._costs.sync
         chain = (longest_episode + last_batches + publishing) / self._wave
+        if config.takes_turns:
+            bounds = {"sampling and learning": sampling + learning, "longest episode": chain}
+        else:
+            bounds = {"samplers": sampling, "learner": learning, "longest episode": chain}
+        useful_work = UsefulWork(config, self._hardware, known=bool(self._hardware.gpus))
+        useful = fmean(useful_work.seconds(end.outcome) for end in measured)
         trained = [batch for batch in after.outcome.batches() if batch.role in config.selfplay.trained_roles]
         return Prediction(
+            placement=config.placement,
             ranks=config.learner.ranks or 1,
             servers=self._servers,
             tensor_parallel=config.sampler.tensor_parallel or 1,
             max_lag=config.max_lag,
             step_seconds=seconds,
-            bounds={"samplers": sampling, "learner": learning, "longest episode": chain},
+            bounds=bounds,
+            useful_share=useful / seconds,
             learner_busy=learning / seconds,
             sampler_busy=sampler_busy / seconds,
             saturation=sampling / seconds,
@@ -127,7 +144,7 @@ class Simulation:
         members = [_member(server) for server in servers]
         fleet = Fleet(members, config, activity, Restarts(0, activity))
         sampler = CountedSampler(fleet, activity)
-        learner = ModelLearner(config, self._hardware)
+        learner = ModelLearner(config, self._hardware.shape, self._rank_costs)
         judge = Judge(ModelSandbox(self._workload, config.seed))
         kinds = {name: simulated_kind(name) for name in config.selfplay.kinds}
 
@@ -157,7 +174,7 @@ class Simulation:
 
     def _seconds_alone(self, episode: Episode) -> float:
         """How long an episode's proposal and its longest probe would take on an idle server."""
-        costs = self._costs
+        costs = self._costs.passes
         chain = [max(episode.solutions, key=lambda rollout: len(rollout.completion.tokens))]
         if episode.proposal:
             chain.append(episode.proposal.rollout)

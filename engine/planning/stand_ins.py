@@ -1,22 +1,27 @@
 """The tokenizer, the sandbox and the learner of a simulated run. Each only takes time."""
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
+from itertools import count
 from random import Random
 
 import trio
 
 import sandbox
 from engine.config import Config
+from engine.learning.dealing import flops, split
 from engine.messages import Batch, Published, Request, Update, Weights
-from engine.planning.costs import Hardware, Workload, copy_seconds
+from engine.model.shape import Shape
+from engine.planning.costs import RankCosts
+from engine.planning.workload import Workload
 from engine.selfplay.judge import RUNS
 from engine.selfplay.prompts import Form
 from engine.selfplay.task import IDENTITY, Kind, Task
+from engine.support.concurrency import RisingValue
 
 _GATE_SECONDS = 0.02  # for all of a proposal's runs
-_BATCH_STRIDE = 1 << 24
+_BATCH_STRIDE = 1 << 40
 
 
 def simulated_kind(name: str) -> Kind:
@@ -35,11 +40,12 @@ class ModelTokenizer:
 
     def __init__(self, config: Config, workload: Workload) -> None:
         self._workload = workload
+        self._numbers = count()
         self._longest = config.selfplay.max_prompt_tokens
         self._batches = [f"{kind}/{role}" for kind in config.selfplay.kinds for role in ("propose", "solve")]
 
     async def encode(self, text: str, opening: str | None = None) -> Sequence[int]:
-        start = self._batches.index(text) * _BATCH_STRIDE
+        start = self._batches.index(text) * _BATCH_STRIDE + next(self._numbers)  # No two prompts are equal.
         return range(start, start + min(self._workload.prompt(text), self._longest))
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -71,41 +77,59 @@ class ModelSandbox:
 
 
 class ModelLearner:
-    """A `Learner` that spends a batch's FLOPs at the hardware's rate, while a task runs `run`."""
+    """A `Learner` that deals each batch as the real one does, and takes its time, while a task runs `run`."""
 
-    def __init__(self, config: Config, hardware: Hardware) -> None:
+    def __init__(self, config: Config, shape: Shape, costs: RankCosts) -> None:
         self._config = config
-        self._shape = hardware.shape
-        self._flops_rate = hardware.learner_flops * (config.learner.ranks or 1)
-        self._sent, self._batches = trio.open_memory_channel[Batch](math.inf)
+        self._costs = costs
+        self._ranks = config.learner.ranks or 1
+        self._flops = partial(flops, shape, config.learner.lora_rank)
+        self._sent = 0
+        self._trained = RisingValue()
+        self._inbox, self._batches = trio.open_memory_channel[Batch](math.inf)
         self._published, self.versions = trio.open_memory_channel[Published](math.inf)
 
     async def send(self, batch: Batch) -> None:
-        await self._sent.send(batch)
+        self._sent += 1
+        await self._inbox.send(batch)
+
+    async def catch_up(self) -> None:
+        await self._trained.reach(self._sent)
 
     async def run(self) -> None:
-        for version in range(1, self._config.steps + 1):
-            update = await self._train_step()
-            await trio.sleep(copy_seconds(self._shape, self._config))
-            await self._published.send(Published(Weights(version, "", {}), update))
+        writing = trio.Semaphore(1)
+
+        async def write(published: Published) -> None:
+            await trio.sleep(self._costs.write)
+            await self._published.send(published)
+            writing.release()
+
+        async with trio.open_nursery() as nursery:
+            for version in range(1, self._config.steps + 1):
+                update = await self._train_step()
+                await writing.acquire()
+                await trio.sleep(self._costs.snapshot)
+                self._trained.rise(self._trained.value + 1)
+                nursery.start_soon(write, Published(Weights(version, "", {}), update))
         self._published.close()
 
     async def _train_step(self) -> Update:
         update = Update()
         while True:
             batch = await self._batches.receive()
-            seconds = self._flops(batch) / self._flops_rate
+            micro_batches = split(
+                batch.samples, self._config.learner.micro_batch_tokens, self._ranks, self._flops
+            )
+            work = [sum(map(self._flops, groups)) for groups in micro_batches]
+            seconds = self._seconds(work) + (self._costs.each_step if batch.last else 0)
+            update.flops += sum(work)
             update.busy_seconds += seconds
             await trio.sleep(seconds)
             if batch.last:
                 return update
+            self._trained.rise(self._trained.value + 1)
 
-    def _flops(self, batch: Batch) -> float:
-        # Prompts of one batch are all equal here, so only the same object is the same prompt.
-        responses = defaultdict(list)
-        for sample in batch.samples:
-            responses[id(sample.prompt), len(sample.prompt)].append(len(sample.tokens))
-        rank = self._config.learner.lora_rank
-        return sum(
-            self._shape.training_flops(prompt, lengths, rank) for (_, prompt), lengths in responses.items()
-        )
+    def _seconds(self, work: list[float]) -> float:
+        """The time for micro-batches of these FLOPs. In each pass, all ranks wait for the slowest."""
+        slowest = [max(work[start : start + self._ranks]) for start in range(0, len(work), self._ranks)]
+        return sum(slowest) / self._costs.flops + len(slowest) * self._costs.each_pass

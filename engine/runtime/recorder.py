@@ -8,6 +8,7 @@ import trio
 from engine.evaluation.answers import Answerer
 from engine.evaluation.scores import grade_suite
 from engine.monitor.live import Monitor
+from engine.planning.useful import UsefulWork
 from engine.runtime.setup import RunSetup
 from engine.runtime.stopping import FLAGGED, Stopping
 from engine.selfplay.batches import Outcome
@@ -29,6 +30,10 @@ class Recorder:
     monitor: Monitor
     stopping: Stopping
 
+    def __post_init__(self) -> None:
+        node = self.setup.node
+        self._useful_work = UsefulWork(self.setup.config, node.hardware, known=node.peak_flops is not None)
+
     async def seeds(self, seeded: Seeded) -> None:
         def store() -> Rows:
             rows = self._rows(seeded)
@@ -42,7 +47,8 @@ class Recorder:
         conditions = Conditions(
             precision=self.setup.config.dtype,
             peak_flops=self.setup.node.peak_flops,
-            samplers=len(self.activity.servers) or 1,
+            samplers=len(self.activity.servers or self.setup.node.placement.samplers),
+            useful_share=self._useful_work.add(outcome),
             busy_seconds=self.activity.end_step(),
             bottleneck=self.activity.bottleneck(),
         )

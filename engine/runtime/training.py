@@ -57,6 +57,7 @@ class Training:
             config,
             self.setup.model.folder,
             self.setup.node.placement,
+            self.setup.node.memory.sampler,
             logs=self.directory.logs,
             scratch=self.snapshots.folder,
             activity=self.activity,

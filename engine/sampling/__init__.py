@@ -1,5 +1,6 @@
 """Samplers: token ids in, token ids out."""
 
+from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
 from engine.messages import Completion, Request, Weights
@@ -16,3 +17,6 @@ class Sampler(Protocol):
 
         Returns the mismatch on the version's check text, or 0 if it has none.
         """
+
+    def paused(self) -> AbstractAsyncContextManager[None]:
+        """Inside, nothing is decoded. Requests keep their place and their cache, and a `load` may wait."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from engine.config import Config
-from engine.messages import Completion, Request, Weights
+from engine.messages import Completion, Request, SamplerBudget, Weights
 from engine.node.placement import Placement
 from engine.node.restarts import Restarts
 from engine.sampling import Sampler
@@ -32,12 +32,19 @@ class CountedSampler:
         with self.activity.busy["sync"]:
             return await self.inner.load(weights)
 
+    @asynccontextmanager
+    async def paused(self) -> AsyncIterator[None]:
+        async with self.inner.paused():
+            with self.activity.busy["sampler"].held(), self.activity.busy["sync"].held():
+                yield
+
 
 @asynccontextmanager
 async def open_sampler(
     config: Config,
     model: Path,
     placement: Placement,
+    budget: SamplerBudget,
     *,
     logs: Path,
     scratch: Path,
@@ -47,8 +54,8 @@ async def open_sampler(
     """Yields at once, while the processes start. SGLang servers serve only after a first `load`."""
     opening: AbstractAsyncContextManager[Sampler]
     if config.sampler.backend == "builtin":
-        opening = open_builtin(config, model, placement.samplers[0], logs)
+        opening = open_builtin(config, model, placement.samplers, budget, logs)
     else:
-        opening = FleetLauncher(config, model, placement, logs, scratch, activity, restarts).open()
+        opening = FleetLauncher(config, model, placement, budget, logs, scratch, activity, restarts).open()
     async with opening as sampler:
         yield CountedSampler(sampler, activity)

@@ -7,7 +7,7 @@ from engine.config_file import defaults
 from engine.errors import AzrError
 
 _FREE = (
-    *("steps", "max_lag", "device", "precision", "stall_seconds", "max_restarts"),
+    *("steps", "max_lag", "device", "placement", "precision", "stall_seconds", "max_restarts"),
     *("sampler.*", "checkpoint.*", "metrics.*", "oversight.*", "evaluation.*"),
     *("learner.ranks", "learner.launcher", "learner.threads", "learner.micro_batch_tokens"),
     *("learner.recompute", "learner.compile", "learner.max_mismatch", "learner.learning_rate"),

@@ -53,6 +53,7 @@ class StepSummary(Struct, kw_only=True):
     learner_seconds: float
     sync_seconds: float
     mfu: float | None
+    useful_share: float | None = None
     busy_seconds: dict[str, float]  # by part
     bottleneck: str
     samplers: int

@@ -26,6 +26,7 @@ class Conditions(Struct, kw_only=True):
     precision: Precision
     peak_flops: float | None  # of all the learner's GPUs
     samplers: int
+    useful_share: float
     busy_seconds: dict[str, float]
     bottleneck: str
 
@@ -87,6 +88,7 @@ def summarize(outcome: Outcome, conditions: Conditions, flags: Mapping[str, int]
         learner_seconds=update.busy_seconds,
         sync_seconds=outcome.sync_seconds,
         mfu=mfu,
+        useful_share=conditions.useful_share,
         busy_seconds=conditions.busy_seconds,
         bottleneck=conditions.bottleneck,
         samplers=conditions.samplers,

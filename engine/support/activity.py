@@ -27,13 +27,26 @@ class Busy:
     def __init__(self, now: Callable[[], float]) -> None:
         self.inside = 0
         self.capacity = 1
+        self._held = False
         self._now = now
         # Seconds so far, since when, and the share filled since. It is one value, as other threads read it.
         self._filled = (0.0, 0.0, 0.0)
 
     def add(self, count: int) -> None:
         self.inside += count
-        self._filled = (self.seconds(), self._now(), min(1, self.inside / self.capacity))
+        share = 0 if self._held else min(1, self.inside / self.capacity)
+        self._filled = (self.seconds(), self._now(), share)
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Inside, the part's work waits for another's turn to end, and is not counted."""
+        self._held = True
+        self.add(0)
+        try:
+            yield
+        finally:
+            self._held = False
+            self.add(0)
 
     def seconds(self) -> float:
         seconds, since, share = self._filled

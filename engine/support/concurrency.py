@@ -1,7 +1,8 @@
 """Ways of waiting that trio leaves to its users."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
-from contextlib import asynccontextmanager
+import math
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from typing import TypeVar
 
 import trio
@@ -53,6 +54,40 @@ async def until(event: trio.Event) -> AsyncIterator[None]:
 
     async with background(cancel) as nursery:
         yield
+
+
+class StoppableClock:
+    """Time limits that stand still while the clock is stopped."""
+
+    def __init__(self) -> None:
+        self._stopped = False
+        self._left: dict[trio.CancelScope, float] = {}  # seconds, as of the last stop
+
+    @contextmanager
+    def move_on_after(self, seconds: float) -> Iterator[trio.CancelScope]:
+        with trio.move_on_after(math.inf if self._stopped else seconds) as scope:
+            self._left[scope] = seconds
+            try:
+                yield scope
+            finally:
+                del self._left[scope]
+
+    async def sleep(self, seconds: float) -> None:
+        with self.move_on_after(seconds):
+            await trio.sleep_forever()
+
+    @contextmanager
+    def stopped(self) -> Iterator[None]:
+        self._stopped = True
+        for scope in self._left:
+            self._left[scope] = scope.deadline - trio.current_time()
+            scope.deadline = math.inf
+        try:
+            yield
+        finally:
+            self._stopped = False
+            for scope, seconds in self._left.items():
+                scope.deadline = trio.current_time() + seconds
 
 
 class RisingValue:

@@ -11,10 +11,9 @@ from msgspec.structs import replace
 
 from engine.config import Config, LearnerSettings
 from engine.errors import AzrError
-from engine.learning import loss
 from engine.learning.checkpoint import CheckpointWriter, read_weights, restore
 from engine.learning.trainer import MASTER
-from engine.messages import Batch, LearnerSetup, ModelSource, Sample, Update
+from engine.messages import Batch, LearnerSetup, ModelSource, RankBudget, Sample, Update
 from engine.model.loading import load_model
 from engine.model.shape import Shape
 from tests.naive import gradient_error, make_samples, make_trainer
@@ -22,11 +21,11 @@ from tests.tiny import ARCHITECTURES, make_model, plain_model
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-@pytest.mark.parametrize(("budget", "recompute"), [(4096, False), (64, True)])
-def test_gradients_match_the_naive_loss(one_rank, tiny_models, monkeypatch, architecture, budget, recompute):
-    monkeypatch.setitem(loss._CHUNK_LOGITS, "cpu", 7 * 320)
-    settings = LearnerSettings(micro_batch_tokens=budget, recompute=recompute, entropy_bonus=0.3)
-    assert gradient_error(tiny_models(architecture), settings) < 1e-4
+@pytest.mark.parametrize(("tokens", "roomy"), [(4096, True), (64, False)])
+def test_gradients_match_the_naive_loss(one_rank, tiny_models, architecture, tokens, roomy):
+    settings = LearnerSettings(micro_batch_tokens=tokens, recompute=not roomy, entropy_bonus=0.3)
+    budget = RankBudget(chunk_logits=7 * 320, roomy=roomy)
+    assert gradient_error(tiny_models(architecture), settings, budget=budget) < 1e-4
 
 
 @pytest.mark.parametrize("experiment", [{"kl_weight": 0.5}, {"importance_cap": 2.0}], ids=str)
@@ -76,15 +75,13 @@ def test_bf16_compute_keeps_fp32_gradients_close(one_rank, tiny, lora_rank):
 
 
 def compare_on_rank(rank, folder, scratch):
-    from engine.learning import trainer
-
     dist.init_process_group("gloo", init_method=f"file://{scratch}/rendezvous", rank=rank, world_size=2)
     for lora_rank, roomy in product((0, 4), (True, False)):
-        trainer.has_room = lambda *_, roomy=roomy: roomy
+        budget = RankBudget(roomy=roomy)
         settings = LearnerSettings(micro_batch_tokens=64, lora_rank=lora_rank)
         for sizes in ((4, 6), (1, 1)):  # with batches of one, the second rank never has a sample
-            assert gradient_error(folder, settings, sizes=sizes) < 1e-4
-        assert gradient_error(folder, replace(settings, kl_weight=0.5), sizes=(1, 4)) < 1e-4
+            assert gradient_error(folder, settings, sizes=sizes, budget=budget) < 1e-4
+        assert gradient_error(folder, replace(settings, kl_weight=0.5), sizes=(1, 4), budget=budget) < 1e-4
     for lora_rank in (0, 4):
         train_and_save(folder, lora_rank, scratch / f"lora-{lora_rank}")
     dist.destroy_process_group()

@@ -4,7 +4,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine.learning.packing import flops, pack, split
+from engine.learning.dealing import flops, split
+from engine.learning.packing import pack
 from engine.messages import Sample
 from engine.model.shape import QWEN
 from engine.sampling.sglang.sender import fill_buckets

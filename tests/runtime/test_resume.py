@@ -105,6 +105,7 @@ def test_sigterm_checkpoints_two_ranks_under_torchrun_and_the_run_resumes_on_one
     assert "overwrites nothing" in azr("export", run, "out").stderr
 
 
+@pytest.mark.soak  # tests/runtime/test_turns.py does the same in turns.
 def test_a_dead_rank_takes_the_run_back_to_its_checkpoint(lottery, tmp_path):
     with running(lottery, tmp_path, *sets("learner.ranks=2 checkpoint.every=5"), until="step 6") as engine:
         version = wait_for(lambda: latest(tmp_path))

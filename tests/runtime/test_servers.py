@@ -11,8 +11,10 @@ import trio
 from azr import open_run
 from engine.config_file import load
 from engine.messages import Request
+from engine.model.shape import Shape
 from engine.node.children import Children
 from engine.node.placement import Devices
+from engine.node.sampler_memory import cpu_budget
 from engine.sampling.sglang.command import start_server
 from engine.sampling.sglang.http import API_KEY, Client
 from engine.sampling.sglang.server import SglangServer
@@ -76,7 +78,10 @@ async def test_runs_attach_to_a_server_with_a_key_and_leave_it_serving(
     (tmp_path / "problems.jsonl").write_text('{"id": "a", "code": "f = abs", "input": "1", "output": "1"}')
     async with background() as nursery:
         own = Children(nursery, tmp_path)
-        url = await start_server(own, "own", config, tiny, Devices([], 1), key=KEY, scratch=tmp_path)
+        budget = cpu_budget(config, Shape.read(tiny))
+        url, _ = await start_server(
+            own, "own", config, tiny, Devices([], 1), budget, key=KEY, scratch=tmp_path
+        )
         attach = sets(f"precision=bfloat16 sampler.backend=sglang sampler.urls=['{url}']")
         async with aclosing(Client(url, KEY)) as client:
             while not await SglangServer(client).answers("model_info"):  # noqa: ASYNC110
@@ -94,8 +99,10 @@ async def test_runs_attach_to_a_server_with_a_key_and_leave_it_serving(
             command = ["train", lottery, "--run-dir=wider", *attach, "--set=precision=float32"]
             assert "no server has another dtype" in (await trio.to_thread.run_sync(azr, *command)).stderr
             # The second run finds the first one's weights and version.
-            for sync in ("broadcast", "file"):
-                command = ["train", lottery, "--run-dir", sync, f"--set=sampler.sync={sync}", *attach]
+            await client.post("pause_generation", mode="in_place")  # as a run that was killed leaves it
+            for sync, placement in (("broadcast", "split"), ("file", "turns")):
+                settings = sets(f"sampler.sync={sync} placement={placement} learner.threads=1")
+                command = ["train", lottery, "--run-dir", sync, *settings, *attach]
                 result = await trio.to_thread.run_sync(azr, *command)
                 assert (result.returncode, result.stderr) == (0, "")
                 assert open_run(tmp_path / sync).steps()[0].mismatch["lottery/solve"] < 0.05

@@ -3,17 +3,20 @@ import random
 import pytest
 import torch
 
-from engine.config import SamplerSettings
+from engine.config import Config, SamplerSettings
 from engine.errors import AzrError
 from engine.messages import Request
 from engine.model.loading import load_model
+from engine.model.shape import Shape
 from engine.model.tokenizer import Tokenizer
+from engine.node.sampler_memory import cpu_budget
 from engine.sampling.builtin.decoder import Decoder, draw
 from tests.tiny import ARCHITECTURES, gap, plain_model
 
 
 def make_decoder(folder, dtype=torch.float32, **settings):
-    return Decoder(load_model(str(folder), dtype, 256), Tokenizer(folder), SamplerSettings(**settings))
+    budget = cpu_budget(Config(str(folder), sampler=SamplerSettings(**settings)), Shape.read(folder))
+    return Decoder(load_model(str(folder), dtype, 256), Tokenizer(folder), budget)
 
 
 def drain(decoder):

@@ -17,10 +17,13 @@ from engine.learning.publishing import Publisher
 from engine.learning.trainer import Trainer
 from engine.messages import Batch, LearnerSetup, ModelSource, Request, Sample, Update
 from engine.model.loading import load_model, torch_dtype
+from engine.model.shape import Shape
 from engine.model.tokenizer import Tokenizer
 from engine.node.placement import place
 from engine.node.restarts import Restarts
+from engine.node.sampler_memory import cpu_budget
 from engine.sampling.launch import open_sampler
+from engine.sampling.sglang.server import SglangServer
 from engine.support.activity import Activity
 from engine.support.concurrency import each
 from tests.tiny import END, adapted, as_version, gap, perturbed, plain_model
@@ -55,6 +58,7 @@ def server(request, tiny, tmp_path_factory):
     python = request.getfixturevalue("sglang_python") if backend == "sglang" else None
     config = Config(
         model=str(tiny),
+        placement="turns",
         precision=precision,
         selfplay=SelfPlay(max_prompt_tokens=128, max_response_tokens=512),
         sampler=SamplerSettings(backend=backend, python=python),
@@ -65,7 +69,9 @@ def server(request, tiny, tmp_path_factory):
     async def host():
         activity = Activity()
         options = {"logs": folder, "scratch": folder, "activity": activity, "restarts": Restarts(0, activity)}
-        async with open_sampler(config, tiny, place(config, 1, [], cores=2), **options) as sampler:
+        placement = place(config, 1, [], cores=1)
+        budget = cpu_budget(config, Shape.read(tiny))
+        async with open_sampler(config, tiny, placement, budget, **options) as sampler:
             done = trio.Event()
             started.set_result((sampler, trio.lowlevel.current_trio_token(), done))
             await done.wait()
@@ -190,6 +196,35 @@ def test_weights_change_under_running_requests_and_each_token_has_its_true_versi
         assert gap(served.model, PROMPT, opening) < served.noise
 
 
+@pytest.mark.parametrize("loads", [False, True])
+def test_a_pause_holds_running_requests_and_they_go_on_after_it(served, loads):
+    weights = served.version(served.model)
+    finished = []
+
+    async def long_request():
+        finished.extend(await served.sampler.sample(Request(prompt=PROMPT, n=8, max_tokens=150)))
+
+    async def take_a_turn():
+        start = trio.current_time()
+        await long_request()
+        unpaused_seconds = trio.current_time() - start
+        finished.clear()
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(long_request)
+            await trio.testing.wait_all_tasks_blocked()
+            await served.sampler.sample(Request(prompt=[1], n=2, max_tokens=10))  # by now the other has begun
+            async with served.sampler.paused():
+                if loads:
+                    nursery.start_soon(served.sampler.load, weights)
+                await trio.sleep(1.5 * unpaused_seconds)
+                assert not finished
+
+    served.call(take_a_turn)
+    assert len(finished) == 8
+    assert all(gap(served.model, PROMPT, sample) < served.noise for sample in finished)
+    assert served.sample(max_tokens=1)[0].versions == [weights.version if loads else served.number]
+
+
 def test_an_old_adapter_is_unloaded_once_no_request_uses_it(served):
     if not served.config.learner.lora_rank or served.config.sampler.backend != "sglang":
         pytest.skip("only SGLang holds several adapters")
@@ -270,10 +305,12 @@ def test_a_temperature_of_0_is_greedy_and_a_nucleus_cuts_the_tail(served):
 
 @pytest.mark.parametrize("server", [SGLANG_IN_FULL], indirect=True)
 @pytest.mark.parametrize("part", ["model.", "layers.1.mlp.down_proj"])
-def test_a_push_that_the_server_silently_ignored_is_caught(served, tiny, part):
+@pytest.mark.parametrize("is_first", [False, True])
+def test_a_push_that_the_server_silently_ignored_is_caught(served, tiny, part, is_first):
     [member] = served.sampler.inner.members
+    server = SglangServer(member.server.client) if is_first else member.server
     weights = served.version(perturbed(tiny, seed=3), rename=lambda n: f"_orig_mod.{n}" if part in n else n)
     with pytest.raises(AzrError, match=f"reported loading .* but ignored .*{part}"):
-        served.call(member.server.load, weights)
+        served.call(server.load, weights)
     assert served.sample(max_tokens=1), "the server was left paused"
     served.call(member.server.load, served.version(perturbed(tiny, seed=4)))

@@ -47,6 +47,13 @@ def fleet_of(monkeypatch):
         body = json.loads(request.content or "{}")
         server.keys[route] = request.headers.get("authorization")
         await trio.sleep(float("inf") if server.frozen else 1)
+        server.calls.append(body.get("mode", route))
+        if route in ("pause_generation", "continue_generation"):
+            server.paused = route == "pause_generation"
+        if route == "health" and (server.paused or not server.healthy):
+            return httpx2.Response(503)
+        while route == "generate" and server.paused:  # noqa: ASYNC110
+            await trio.sleep(1)
         server.version = body.get("weight_version", server.version)
         if route == "load_lora_adapter":
             server.adapters.append(body["lora_name"])
@@ -64,11 +71,14 @@ def fleet_of(monkeypatch):
     async def open_server(port, has_served):
         await trio.sleep(30)
         servers[port].version, servers[port].frozen, servers[port].adapters = "default", False, []
+        servers[port].paused, servers[port].healthy = False, True
         yield SglangServer(http.Client(f"http://127.0.0.1:{port}"))
 
     @asynccontextmanager
     async def open_fleet(count, weights=VERSION_3):
-        servers.update({port: SimpleNamespace(faults=[], bodies=[], keys={}) for port in range(1, count + 1)})
+        servers.update(
+            {port: SimpleNamespace(faults=[], bodies=[], keys={}, calls=[]) for port in range(1, count + 1)}
+        )
         members = [Member(str(port), partial(open_server, port)) for port in servers]
         activity = Activity()
         config = Config("none", sampler=SamplerSettings(patience_seconds=PATIENCE))
@@ -89,7 +99,7 @@ async def test_a_passing_fault_is_retried(autojump_clock, fleet_of, fault):
         server.faults = [fault, fault]
         [sample] = await fleet.sample(REQUEST)
     assert (sample.tokens, sample.logprobs, sample.versions) == ([11, 12], [-0.5, -1.5], [3, 3])
-    assert [body["priority"] for body in server.bodies] == [-7] * 3
+    assert [body["priority"] for body in server.bodies] == [3 - 7] * 3
     assert not fleet.restarted
 
 
@@ -167,6 +177,79 @@ async def test_a_server_that_comes_back_with_another_model_serves_nothing(autoju
             server.faults = [generated("default", check_logprob=-3.0)]
             await fleet.sample(REQUEST)
     assert all("logprob_start_len" in body for body in server.bodies)
+
+
+async def test_a_paused_server_is_not_a_hung_one(autojump_clock, fleet_of):
+    async with fleet_of(2, ADAPTER_3) as (fleet, *servers), trio.open_nursery() as nursery, fleet.paused():
+        assert all(server.paused for server in servers)
+        nursery.start_soon(fleet.sample, REQUEST)
+        await trio.sleep(3 * PATIENCE)
+        nursery.start_soon(fleet.load, replace(ADAPTER_3, version=4))
+        await trio.sleep(20 * PATIENCE)
+        assert [len(server.bodies) for server in servers] == [1, 1]  # the first check text
+    assert not fleet.restarted
+    assert not any(server.paused for server in servers)
+
+
+@pytest.mark.parametrize("load_after", [-2.5, -1.5, -0.5, 0, 0.5, 1.5, 5, 8.5, 9.5, 11, 12.5])
+async def test_a_load_at_any_point_of_a_turn_does_not_end_it(autojump_clock, fleet_of, load_after):
+    async def load():
+        await trio.sleep(5 + load_after)
+        await fleet.load(Weights(4, "", {}))
+
+    async with fleet_of(1) as (fleet, server):
+        server.calls.clear()
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(load)
+            await trio.sleep(5)
+            async with fleet.paused():
+                for _ in range(100):
+                    assert server.paused
+                    await trio.sleep(0.1)
+        assert (await fleet.sample(REQUEST))[0].versions == [4, 4]
+    assert server.calls.count("retract") == 1
+    assert server.calls[server.calls.index("retract") + 1] == "update_weights_from_disk"
+
+
+@pytest.mark.parametrize("freezes", ["before", "during"])
+async def test_a_server_that_hangs_around_a_turn_is_replaced(autojump_clock, fleet_of, freezes):
+    async with fleet_of(1) as (fleet, server):
+        server.frozen = freezes == "before"
+        async with fleet.paused():
+            server.frozen = freezes == "during"
+            await trio.sleep(2 * PATIENCE)
+            assert server.paused  # One that joins during the turn does so paused.
+        assert (await fleet.sample(REQUEST))[0].versions == [3, 3]
+    assert fleet.restarted == {"1": 1}
+
+
+async def test_a_server_that_hangs_is_found_between_short_turns(autojump_clock, fleet_of):
+    async with fleet_of(1) as (fleet, server):
+        server.healthy = False
+        while not fleet.restarted:
+            async with fleet.paused():
+                await trio.sleep(PATIENCE / 4)
+            await trio.sleep(PATIENCE / 20)
+    assert 4 * PATIENCE < trio.current_time() < 12 * PATIENCE
+
+
+async def test_a_turn_that_is_cancelled_leaves_no_server_paused(autojump_clock, fleet_of):
+    async with fleet_of(2) as (fleet, *servers):
+        for seconds in (0.5, 1.5, 9):
+            with trio.move_on_after(seconds):
+                async with fleet.paused():
+                    await trio.sleep_forever()
+            await trio.sleep(5)
+            assert not any(server.paused for server in servers)
+
+
+async def test_priorities_keep_older_steps_first_in_a_few_values(autojump_clock, fleet_of):
+    async with fleet_of(1) as (fleet, server):
+        for version in range(4, 40):
+            await fleet.load(Weights(version, "", {}))
+            for step in (-1, version, version + 1, version + 2):
+                await fleet.sample(replace(REQUEST, step=step))
+    assert [body["priority"] for body in server.bodies] == [1, 0, -1, -2] * 36
 
 
 async def test_each_route_gets_its_key(autojump_clock, fleet_of, monkeypatch):

@@ -12,8 +12,7 @@ from torch import Tensor
 from engine.model.attention import Causal
 from engine.model.loading import Attend
 from engine.model.shape import Shape
-
-HEADROOM = 1.25  # A cache grows this much past the need, in both directions, so that it is rarely copied.
+from engine.node.sampler_memory import CACHE_HEADROOM
 
 
 class KVCache:
@@ -27,8 +26,8 @@ class KVCache:
         """Makes room for these lengths. Sequences may grow, and new ones may follow the old."""
         layers, _, rows, heads, width, head_size = self.data.shape
         if len(lengths) > rows or max(lengths) > width:
-            rows = int(HEADROOM * len(lengths))
-            width = int(HEADROOM * max(lengths)) + 8
+            rows = int(CACHE_HEADROOM * len(lengths))
+            width = int(CACHE_HEADROOM * max(lengths)) + 8
             held = self.data[:, :, : len(self.lengths), :, : self.longest]
             self.data = self.data.new_zeros(layers, 2, rows, heads, width, head_size)
             self.data[:, :, : len(self.lengths), :, : self.longest] = held

@@ -1,6 +1,7 @@
 """The engine's side of the built-in sampler."""
 
-from collections.abc import AsyncIterator
+import math
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from itertools import count
 from pathlib import Path
@@ -8,59 +9,94 @@ from pathlib import Path
 import trio
 
 from engine.config import Config
-from engine.messages import Completion, Request, SamplerSetup, Weights
+from engine.messages import Completion, Pause, Request, Resume, SamplerBudget, SamplerSetup, Weights
 from engine.node.children import Children, python_module
 from engine.node.link import ChildLink
-from engine.node.placement import Devices
-from engine.support.concurrency import background
+from engine.node.placement import Devices, allocator_env
+from engine.support.concurrency import background, each
 
 # Each message carries a ticket, and its reply the same one. The reply to `Weights` is their mismatch.
-Ask = tuple[int, Request | Weights]
-_Result = list[Completion] | float
+_Message = Request | Weights | Pause | Resume
+Ask = tuple[int, _Message]
+_Result = list[Completion] | float | None
 Reply = tuple[int, _Result]
 
 
-class BuiltinSampler:
-    """A `Sampler` over the link to the sampler's process. It works while a task runs `listen`."""
+class _SamplerProcess:
+    """The messages to and from one process. They flow while tasks run `speak` and `listen`."""
 
     def __init__(self, link: ChildLink[Reply]) -> None:
+        self.open_samples = 0
         self._link = link
         self._tickets = count()
         self._waiting: dict[int, trio.MemorySendChannel[_Result]] = {}
+        self._outbox, self._unsent = trio.open_memory_channel[Ask](math.inf)  # The schedule bounds it.
 
-    async def sample(self, request: Request) -> list[Completion]:
-        completions = await self._ask(request)
-        assert isinstance(completions, list)
-        return completions
+    def tell(self, message: _Message) -> trio.MemoryReceiveChannel[_Result]:
+        """Sends a message after all earlier ones, even from a cancelled task. The channel gets its reply."""
+        ticket = next(self._tickets)
+        self._waiting[ticket], reply = trio.open_memory_channel[_Result](1)
+        self._outbox.send_nowait((ticket, message))
+        return reply
 
-    async def load(self, weights: Weights) -> float:
-        mismatch = await self._ask(weights)
-        assert isinstance(mismatch, float)
-        return mismatch
+    async def ask(self, message: _Message) -> _Result:
+        return await self.tell(message).receive()
+
+    async def speak(self) -> None:
+        async for ask in self._unsent:
+            await self._link.send(ask)
 
     async def listen(self) -> None:
         while True:
             ticket, result = await self._link.receive()
             self._waiting.pop(ticket).send_nowait(result)
 
-    async def _ask(self, message: Request | Weights) -> _Result:
-        ticket = next(self._tickets)
-        self._waiting[ticket], reply = trio.open_memory_channel[_Result](1)
-        await self._link.send((ticket, message))
-        return await reply.receive()
+
+class BuiltinSampler:
+    """A `Sampler` over one process for each GPU, or one for the CPU."""
+
+    def __init__(self, processes: Sequence[_SamplerProcess]) -> None:
+        self._processes = processes
+
+    async def sample(self, request: Request) -> list[Completion]:
+        process = min(self._processes, key=lambda process: process.open_samples)
+        process.open_samples += request.n
+        try:
+            completions = await process.ask(request)
+        finally:
+            process.open_samples -= request.n
+        assert isinstance(completions, list)
+        return completions
+
+    async def load(self, weights: Weights) -> float:
+        replies = await each(lambda process: process.ask(weights), self._processes)
+        return max(mismatch for mismatch in replies if isinstance(mismatch, float))
+
+    @asynccontextmanager
+    async def paused(self) -> AsyncIterator[None]:
+        try:
+            await each(lambda process: process.ask(Pause()), self._processes)
+            yield
+        finally:
+            for process in self._processes:
+                process.tell(Resume())
 
 
 @asynccontextmanager
 async def open_builtin(
-    config: Config, model: Path, devices: Devices, logs: Path
+    config: Config, model: Path, places: Sequence[Devices], budget: SamplerBudget, logs: Path
 ) -> AsyncIterator[BuiltinSampler]:
-    """Starts the sampler's process, with the model's own weights."""
+    """Starts a process in each place, with the model's own weights."""
     async with background() as nursery:
         children = Children(nursery, logs)
-        link = await children.link(SamplerSetup(config, str(model)), Reply)
-        await children.start(
-            "sampler", [*python_module("engine.sampling.builtin"), link.address], devices.env()
-        )
-        sampler = BuiltinSampler(link)
-        nursery.start_soon(sampler.listen)
-        yield sampler
+        processes = []
+        for index, devices in enumerate(places):
+            link = await children.link(SamplerSetup(config, str(model), budget), Reply)
+            name = f"sampler-{index}" if len(places) > 1 else "sampler"
+            command = [*python_module("engine.sampling.builtin"), link.address]
+            await children.start(name, command, devices.env() | allocator_env())
+            process = _SamplerProcess(link)
+            nursery.start_soon(process.speak)
+            nursery.start_soon(process.listen)
+            processes.append(process)
+        yield BuiltinSampler(processes)

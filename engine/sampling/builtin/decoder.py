@@ -8,18 +8,14 @@ from random import Random
 import torch
 from torch import Tensor
 
-from engine.config import SamplerSettings
 from engine.errors import AzrError
-from engine.messages import Completion, Request, Weights
+from engine.messages import Completion, Request, SamplerBudget, Weights
 from engine.model.attention import Causal
 from engine.model.loading import Attend, Model, hidden_states
 from engine.model.shape import Shape
 from engine.model.tokenizer import Tokenizer
 from engine.sampling.builtin import cache
 from engine.sampling.builtin.weights import load_weights, prepack
-
-# Prompt tokens in one pass. More would only push activations out of a CPU's cache.
-_PREFILL_TOKENS = {"cpu": 512, "cuda": 8192}
 
 
 @dataclass(eq=False)
@@ -47,11 +43,11 @@ class Decoder:
     never reads what older weights made.
     """
 
-    def __init__(self, model: Model, tokenizer: Tokenizer, settings: SamplerSettings) -> None:
+    def __init__(self, model: Model, tokenizer: Tokenizer, budget: SamplerBudget) -> None:
         prepack(model)
         self._model = model
         self._tokenizer = tokenizer
-        self._settings = settings
+        self._budget = budget
         self._version = 0
         self._waiting: list[tuple[int, int, Request]] = []
         self._jobs: list[_RunningRequest] = []  # in the order of the cache of prompts
@@ -59,7 +55,6 @@ class Decoder:
         shape = Shape.of(model.config.to_dict())
         self._prompts = cache.KVCache(shape, model.device)
         self._samples = cache.KVCache(shape, model.device)
-        self._cache_tokens = settings.cache_gb * 1e9 / (4 * shape.cached_values * cache.HEADROOM**2)
 
     @property
     def idle(self) -> bool:
@@ -124,7 +119,8 @@ class Decoder:
     def _admit(self) -> list[_RunningRequest]:
         """The oldest steps' requests, while they fit at their full length. A lone request always does."""
         admitted: list[_RunningRequest] = []
-        room = _PREFILL_TOKENS[self._model.device.type]
+        budget = self._budget
+        room = budget.prefill_tokens
         while self._waiting and room > 0:
             _, ticket, request = self._waiting[0]
             job = _RunningRequest(ticket, request, running=request.n)
@@ -132,7 +128,7 @@ class Decoder:
             rows = sum(other.running for other in together)
             tokens = len(together) * max(len(other.request.prompt) for other in together)
             tokens += rows * max(other.request.max_tokens for other in together)
-            if len(together) > 1 and (rows > self._settings.max_running or tokens > self._cache_tokens):
+            if len(together) > 1 and (rows > budget.max_running or tokens > budget.cache_tokens):
                 break
             heapq.heappop(self._waiting)
             admitted.append(job)

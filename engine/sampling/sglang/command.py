@@ -1,13 +1,18 @@
 """Starts one SGLang server, with the flags and the environment that a run needs."""
 
 import os
+import random
 import socket
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from engine.config import Config
+from engine.errors import AzrError
+from engine.messages import SamplerBudget
 from engine.node.children import Children
-from engine.node.placement import SAMPLER_SHARE, Devices
+from engine.node.placement import Devices
+from engine.node.sampler_memory import adapter_slots
 
 # The key stays off the command line, where every user of the node could read it.
 _LAUNCH = (
@@ -15,14 +20,26 @@ _LAUNCH = (
     "runpy.run_module(sys.argv.pop(1), run_name='__main__', alter_sys=True)"
 )
 _LORA_LAYERS = "q_proj k_proj v_proj o_proj gate_proj up_proj down_proj"
+# A server binds its port long after it is chosen. These lie under SGLang's own, and under those that the
+# kernel hands out meanwhile to collectives and connections.
+_PORTS = range(10000, 22000)
+_ports_given: set[int] = set()
+_MONTH_SECONDS = 30 * 24 * 3600
 
 
 async def start_server(
-    children: Children, name: str, config: Config, model: Path, devices: Devices, *, key: str, scratch: Path
-) -> str:
-    """Starts a server on loopback, and returns the URL at which it answers once it has loaded."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    children: Children,
+    name: str,
+    config: Config,
+    model: Path,
+    devices: Devices,
+    budget: SamplerBudget,
+    *,
+    key: str,
+    scratch: Path,
+) -> tuple[str, int]:
+    """Starts a server on loopback. Returns the URL at which it answers once it has loaded, and its id."""
+    port = _free_port()
     python = _python(config)
     env = devices.env() | {
         "AZR_SERVER_KEY": key,
@@ -33,38 +50,55 @@ async def start_server(
     }
     if not devices.gpus:
         env["SGLANG_USE_CPU_ENGINE"] = "1"
+    if config.takes_turns:  # The ranks' shares of its GPUs may differ while they load.
+        env["SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK"] = "0"
     command = [str(python), "-P", "-c", _LAUNCH, "sglang.launch_server", "--model-path", str(model)]
-    await children.start(name, [*command, *_flags(config, devices, port), *config.sampler.flags], env)
-    return f"http://127.0.0.1:{port}"
+    command += [*server_flags(config, devices, budget, port), *config.sampler.flags]
+    return f"http://127.0.0.1:{port}", await children.start(name, command, env)
 
 
 def _python(config: Config) -> Path:
     return Path(config.sampler.python or sys.executable).expanduser()
 
 
-def _flags(config: Config, devices: Devices, port: int) -> list[str]:
+def _free_port() -> int:
+    """A port that nothing listens on, and that no other server of this process was given."""
+    for port in random.SystemRandom().sample(_PORTS, len(_PORTS)):
+        if port not in _ports_given:
+            with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+                _ports_given.add(port)
+                return port
+    raise AzrError(f"No port from {_PORTS.start} to {_PORTS.stop - 1} is free for an SGLang server.")
+
+
+def server_flags(config: Config, devices: Devices, budget: SamplerBudget, port: int) -> list[str]:
     flags = [
         f"--host 127.0.0.1 --port {port}",
         f"--dtype {config.dtype}",
         f"--tp-size {len(devices.gpus) or 1}",
-        "--grammar-backend none --log-level warning",
-        "--enable-priority-scheduling --enable-metrics",
+        "--grammar-backend none --log-level warning --enable-metrics",
+        "--enable-priority-scheduling --disable-priority-preemption",
+        f"--max-total-tokens {budget.cache_tokens} --max-running-requests {budget.max_running}",
+        f"--chunked-prefill-size {budget.prefill_tokens}",
     ]
+    if config.takes_turns:  # Its watchdog would take a long pause for a hang. The fleet has its own.
+        flags.append(f"--watchdog-timeout {_MONTH_SECONDS}")
     if config.learner.lora_rank:
         flags += [
             f"--enable-lora --lora-strict-loading --max-lora-rank {config.learner.lora_rank}",
-            f"--lora-target-modules {_LORA_LAYERS}",
-            # One for each version that open steps may use, and one for the base, which health checks use.
-            f"--max-loras-per-batch {config.max_lag + 2}",
+            f"--lora-target-modules {_LORA_LAYERS} --max-loras-per-batch {adapter_slots(config)}",
         ]
-    if not devices.gpus:
+    if devices.gpus:
         flags += [
-            "--device cpu --sleep-on-idle --disable-overlap-schedule",
-            "--attention-backend torch_native --sampling-backend pytorch --lora-backend torch_native",
-            f"--max-running-requests 64 --max-total-tokens {max(16384, 2 * config.selfplay.longest)}",
+            f"--cuda-graph-max-bs-decode {budget.max_running}",
+            # It is a share of what is free at the start, which varies. This high, the cache's size decides.
+            "--mem-fraction-static 0.98",
         ]
-    elif config.dtype == "float32":
-        flags.append("--attention-backend triton")  # The default ones take only 16-bit types.
-    if devices.shared:
-        flags.append(f"--mem-fraction-static {SAMPLER_SHARE}")
+        if config.dtype == "float32":
+            flags.append("--attention-backend triton")  # The default ones take only 16-bit types.
+    else:
+        flags += [
+            "--device cpu --sleep-on-idle",
+            "--attention-backend torch_native --sampling-backend pytorch --lora-backend torch_native",
+        ]
     return " ".join(flags).split()

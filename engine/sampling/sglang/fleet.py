@@ -1,8 +1,10 @@
 """Routes requests among servers, keeps them on the current weights, and takes a failed one out."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractAsyncContextManager
+import math
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Protocol
 
 import trio
@@ -16,7 +18,7 @@ from engine.sampling.agreement import require_agreement
 from engine.sampling.sglang.http import Fault
 from engine.support import log
 from engine.support.activity import Activity
-from engine.support.concurrency import RisingValue
+from engine.support.concurrency import RisingValue, StoppableClock, background
 
 _RETRY_DELAYS = (0.0, 0.5, 1.0, 2.0)
 _HEALTH_CHECKS = 8  # in one span of the patience
@@ -42,6 +44,7 @@ class Member:
     mismatch: float = 0.0  # on the check text of the last version that it loaded
     has_served: bool = False  # whether any of its servers has
     failure: BaseException | None = None
+    paused: bool = False
     open_samples: int = 0
     requests: set[trio.CancelScope] = field(default_factory=set)
 
@@ -50,7 +53,7 @@ class Fleet:
     """A `Sampler` over several servers, while a task runs `tend` on each member.
 
     `load` returns only once every serving member has the weights, and a member joins only with the current
-    ones. So no request reaches a server that is behind.
+    ones. So no request reaches a server that is behind. Time spent paused counts toward no limit.
     """
 
     def __init__(
@@ -62,6 +65,8 @@ class Fleet:
         self._restarts = restarts
         self._weights: Weights | None = None
         self._changes = RisingValue()
+        self._pause_wanted = False
+        self._clock = StoppableClock()
 
     def serving(self) -> list[Member]:
         return [member for member in self.members if member.weights]
@@ -100,6 +105,20 @@ class Fleet:
                 return max(member.mismatch for member in awaited)
             await self._next_change()
 
+    @asynccontextmanager
+    async def paused(self) -> AsyncIterator[None]:
+        """Pauses every server. One that does not obey is taken out, and one that joins is paused too."""
+        self._pause_wanted = True
+        self._announce()
+        try:
+            with self._clock.stopped():
+                while any(member.server and not member.paused for member in self.members):
+                    await self._next_change()
+                yield
+        finally:
+            self._pause_wanted = False
+            self._announce()
+
     async def tend(self, member: Member) -> None:
         """Keeps a server in the member's place. One that fails before any has served there ends the run."""
         while True:
@@ -108,9 +127,11 @@ class Fleet:
                     member.server = server
                     member.failure = None
                     try:
-                        await self._keep_current(member, server)
+                        async with background(partial(self._heed_pauses, member, server)):
+                            await self._keep_current(member, server)
                     finally:
                         member.server = None
+                        member.paused = False
                         self._take_out(member, failure=None)
             except* (Died, Fault) as failures:
                 if not member.has_served:  # It is misconfigured.
@@ -135,8 +156,26 @@ class Fleet:
                 member.open_samples -= request.n
         return None
 
+    async def _heed_pauses(self, member: Member, server: Server) -> None:
+        patience = self._config.sampler.patience_seconds
+        with trio.CancelScope() as limit:
+            while True:
+                limit.deadline = math.inf
+                while not self._pause_wanted:
+                    await self._next_change()
+                limit.relative_deadline = patience
+                async with server.paused():
+                    limit.deadline = math.inf
+                    member.paused = True
+                    self._announce()
+                    while self._pause_wanted:
+                        await self._next_change()
+                    member.paused = False
+                    limit.relative_deadline = patience
+        raise Died(f"SGLang at {server.url} has not answered for {patience:g} s, at a change of turn.")
+
     async def _keep_current(self, member: Member, server: Server) -> None:
-        """Loads each version, and checks the server's health in between: a paused one would fail that."""
+        """Loads each version, and checks the server's health in between: a loading one would fail that."""
         while not member.failure:
             if self._weights and self._weights is not member.weights:
                 await self._load_into(member, server, self._weights)
@@ -150,7 +189,7 @@ class Fleet:
         raise member.failure
 
     async def _load_into(self, member: Member, server: Server, weights: Weights) -> None:
-        with trio.move_on_after(self._config.sampler.load_seconds) as deadline:
+        with self._clock.move_on_after(self._config.sampler.load_seconds) as deadline:
             member.mismatch = await server.load(weights)
         if deadline.cancelled_caught:
             raise Died(f"SGLang at {server.url} hung while loading version {weights.version}.")
@@ -165,12 +204,14 @@ class Fleet:
 
     async def _watch_health(self, server: Server) -> None:
         patience = self._config.sampler.patience_seconds
-        with trio.move_on_after(patience) as deadline:
-            while True:
-                await trio.sleep(patience / _HEALTH_CHECKS)
-                if await server.answers("health"):
-                    deadline.relative_deadline = patience
-        raise Died(f"SGLang at {server.url} has not answered for {patience:g} s.")
+        while True:
+            with self._clock.move_on_after(patience) as deadline:
+                healthy = False
+                while not healthy:
+                    await self._clock.sleep(patience / _HEALTH_CHECKS)
+                    healthy = await server.answers("health")
+            if deadline.cancelled_caught:
+                raise Died(f"SGLang at {server.url} has not answered for {patience:g} s.")
 
     def _take_out(self, member: Member, failure: BaseException | None) -> None:
         member.weights = None

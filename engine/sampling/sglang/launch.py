@@ -13,6 +13,7 @@ import trio
 
 from engine.config import Config
 from engine.errors import AzrError, Died
+from engine.messages import SamplerBudget
 from engine.node.children import Children, python_module
 from engine.node.placement import Devices, Placement
 from engine.node.restarts import Restarts
@@ -34,6 +35,7 @@ class FleetLauncher:
     config: Config
     model: Path
     placement: Placement
+    budget: SamplerBudget
     logs: Path
     scratch: Path
     activity: Activity
@@ -55,25 +57,33 @@ class FleetLauncher:
         urls = self.config.sampler.urls
         async with background() as nursery:
             children = Children(nursery, self.logs)
-            client = Client(urls[index]) if urls else await self._start(children, index)
-            async with aclosing(client):
-                server = SglangServer(client)
-                self.activity.servers[_name(index)] = client.url
+            server = SglangServer(Client(urls[index])) if urls else await self._start(children, index)
+            async with aclosing(server.client):
+                self.activity.servers[_name(index)] = server.url
                 if urls:
                     await self._await_users_server(server, has_served)
                 else:
                     await self._await_own_server(server)
+                await self._warm_up(server)
                 if self.config.sampler.sync == "broadcast":
                     await self._start_sender(children, index, server)
                 yield server
 
-    async def _start(self, children: Children, index: int) -> Client:
+    async def _start(self, children: Children, index: int) -> SglangServer:
         key = secrets.token_hex(16)
         devices = self.placement.samplers[index]
-        url = await start_server(
-            children, _name(index), self.config, self.model, devices, key=key, scratch=self.scratch
+        url, process_id = await start_server(
+            children,
+            _name(index),
+            self.config,
+            self.model,
+            devices,
+            self.budget,
+            key=key,
+            scratch=self.scratch,
         )
-        return Client(url, key)
+        shares_cores = self.config.takes_turns and not devices.gpus
+        return SglangServer(Client(url, key), process_id if shares_cores else None)
 
     async def _await_own_server(self, server: SglangServer) -> None:
         """Waits for as long as it takes: the process has a supervisor, and the run a stall watch."""
@@ -99,6 +109,12 @@ class FleetLauncher:
                     f"No SGLang server answers at {server.url}. Start it, or correct sampler.urls."
                 )
             await trio.sleep(_POLL_SECONDS)
+
+    async def _warm_up(self, server: SglangServer) -> None:
+        with trio.move_on_after(self.config.sampler.load_seconds) as deadline:
+            await server.warm_up()
+        if deadline.cancelled_caught:
+            raise Died(f"SGLang at {server.url} hung on its first request.")
 
     async def _start_sender(self, children: Children, index: int, server: SglangServer) -> None:
         """Starts the process that broadcasts weights to this server, on one of the learner's GPUs."""

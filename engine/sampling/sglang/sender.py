@@ -18,8 +18,8 @@ from engine.messages import Bucket, SenderSetup, Weights
 from engine.model.files import WEIGHTS
 from engine.model.loading import pick_device, torch_dtype
 from engine.node.link import EngineLink, run_child
+from engine.node.sampler_memory import BUCKET_BYTES
 
-_BUCKET_BYTES = 512 << 20  # which the server must have free beside its cache
 _PATIENCE = timedelta(days=1)  # The fleet has the deadline, and ends this process.
 
 
@@ -27,14 +27,21 @@ def main() -> None:
     engine: EngineLink[Weights] = EngineLink(SenderSetup, Weights)
     device = pick_device()
     group = _open_group(engine, device)
-    limit = _BUCKET_BYTES // torch_dtype(engine.setup.dtype).itemsize
+    dtype = torch_dtype(engine.setup.dtype)
+    buffer = None
     while True:
         with safe_open(Path(engine.inbox.get().folder) / WEIGHTS, "pt") as file:
             shapes = {name: file.get_slice(name).get_shape() for name in file.offset_keys()}
-            buckets = fill_buckets(shapes, limit)
+            buckets = fill_buckets(shapes, BUCKET_BYTES // dtype.itemsize)
             engine.send(buckets)
+            if buffer is None:  # One serves for all, and the memory plan counts it.
+                largest = max(sum(map(math.prod, bucket.values())) for bucket in buckets)
+                buffer = torch.empty(largest, dtype=dtype, device=device)
             for bucket in buckets:
-                flat = torch.cat([file.get_tensor(name).flatten().to(device) for name in bucket])
+                sizes = [math.prod(shape) for shape in bucket.values()]
+                flat = buffer[: sum(sizes)]
+                for name, part in zip(bucket, flat.split(sizes), strict=True):
+                    part.copy_(file.get_tensor(name).flatten())
                 group.broadcast(flat.view(torch.uint8), 0).wait()
                 if flat.is_cuda:
                     torch.cuda.synchronize()

@@ -1,28 +1,20 @@
 """Samples from one SGLang server, and changes its weights under running requests."""
 
 import math
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, suppress
 from typing import Any
 
 import msgspec
-import trio
 
 from engine.errors import AzrError, Died
 from engine.messages import CheckText, Completion, Request, Weights
 from engine.sampling.sglang.adapters import Adapters, LoadedAdapter
+from engine.sampling.sglang.checksums import CheckedPush, Transfer
 from engine.sampling.sglang.http import Client, Fault
+from engine.sampling.sglang.pauses import Pauses
 from engine.support.concurrency import each
 
-# The tensors that SGLang stores joined, by the name that it gives to the whole.
-_FUSED = {
-    ".q_proj.": ".qkv_proj.",
-    ".k_proj.": ".qkv_proj.",
-    ".v_proj.": ".qkv_proj.",
-    ".gate_proj.": ".gate_up_proj.",
-    ".up_proj.": ".gate_up_proj.",
-}
-_CHECK_STEP = -2  # before seeding, so that the check text goes ahead of every request
+_FIRST_IN_LINE = -1  # as a request's step
 
 
 class _Span(msgspec.Struct):
@@ -53,15 +45,19 @@ class _Generated(msgspec.Struct):
 
 
 class SglangServer:
-    """One running server. `transfer` gets a version into it, and by default has it read the file."""
+    """One running server. `transfer` gets a version into it, and by default has it read the file.
 
-    def __init__(self, client: Client) -> None:
+    `process_id` is for `Pauses`.
+    """
+
+    def __init__(self, client: Client, process_id: int | None = None) -> None:
         self.client = client
         self.url = client.url
-        self.transfer: Callable[[Weights], Awaitable[object]] = self._read_file
+        self.transfer: Transfer = self._read_file
         self._adapters = Adapters(client)
-        self._fingerprints: dict[str, int] = {}
-        self._checksums: dict[str, list[str]] = {}
+        self._pauses = Pauses(client, process_id)
+        self._checked = CheckedPush(client)
+        self._version = 0
 
     async def answers(self, route: str) -> bool:
         """Whether a route answers. `model_info` does even while generation is paused; `health` does not."""
@@ -77,6 +73,16 @@ class SglangServer:
             await self.client.post("continue_generation")
         return await self.answers("health")
 
+    async def warm_up(self) -> None:
+        """Has it compile the kernels that an evaluation samples with, which can outlast the patience."""
+        await self.client.post("continue_generation")  # A run that was killed may have left it paused.
+        greedy = Request(prompt=[0], max_tokens=2, temperature=0)
+        nucleus = Request(prompt=[0], max_tokens=2, top_p=0.9)
+        await each(lambda request: self._generate(request, None, request.max_tokens), [greedy, nucleus])
+
+    def paused(self) -> AbstractAsyncContextManager[None]:
+        return self._pauses.hold("in_place")
+
     async def sample(self, request: Request) -> list[Completion]:
         with self._adapters.use_current() as adapter:
             if request.n > 1:
@@ -90,7 +96,9 @@ class SglangServer:
             await self._require_base()
             await self._adapters.load(weights)
         else:
-            await self._replace_weights(weights)
+            async with self._pauses.hold("retract"):  # The update also flushes the prefix cache.
+                await self._checked.push(weights, self.transfer)
+        self._version = weights.version
         return await self._mismatch(weights.check) if weights.check else 0.0
 
     async def _require_base(self) -> None:
@@ -103,24 +111,11 @@ class SglangServer:
             )
 
     async def _mismatch(self, check: CheckText) -> float:
-        request = Request(prompt=check.tokens, max_tokens=1, step=_CHECK_STEP)
+        request = Request(prompt=check.tokens, max_tokens=1, step=_FIRST_IN_LINE)
         meta = await self._generate(request, self._adapters.current, max_tokens=1, logprob_start_len=0)
         logprobs = [logprob for logprob, _, _ in meta.input_token_logprobs[1:]]
         # JSON has no NaN, so a logprob that is not finite comes as null.
         return check.mismatch([math.inf if logprob is None else logprob for logprob in logprobs])
-
-    async def _replace_weights(self, weights: Weights) -> None:
-        try:
-            # Retracted requests are prefilled again, and the update flushes the prefix cache.
-            await self.client.post("pause_generation", mode="retract")
-            await self.transfer(weights)
-            await self._verify(weights)
-            await self.client.post("continue_generation")
-        except BaseException:
-            # The server may be someone else's, so it is not left paused.
-            with trio.move_on_after(2, shield=True), suppress(AzrError):
-                await self.client.post("continue_generation")
-            raise
 
     async def _read_file(self, weights: Weights) -> None:
         await self.client.post(
@@ -129,28 +124,6 @@ class SglangServer:
             weight_version=str(weights.version),
             flush_cache=True,
         )
-
-    async def _verify(self, weights: Weights) -> None:
-        """Raises unless every tensor that the learner changed has changed here.
-
-        SGLang skips a name that it does not know, and reports success. Its checksums depend on its device
-        and sharding, so they are compared with its own earlier ones.
-        """
-        reply = msgspec.json.decode(await self.client.post("weights_checker", action="checksum"))
-        checksums: dict[str, list[str]] = {}
-        for rank in reply["ranks"]:
-            for name, checksum in rank["checksums"].items():
-                checksums.setdefault(name, []).append(checksum)
-        for name, fingerprint in weights.fingerprints.items():
-            theirs = name if name in checksums else _fused_name(name)
-            changed = self._fingerprints.get(name, fingerprint) != fingerprint
-            if theirs not in checksums or (changed and checksums[theirs] == self._checksums[theirs]):
-                raise AzrError(
-                    f"SGLang at {self.url} reported loading version {weights.version}, but ignored {name}. "
-                    "It must serve the same model, unquantized, and see the weights at the same path."
-                )
-        self._fingerprints = weights.fingerprints
-        self._checksums = checksums
 
     async def _complete(self, request: Request, adapter: LoadedAdapter | None) -> Completion:
         meta = await self._generate(request, adapter, request.max_tokens)
@@ -184,7 +157,8 @@ class SglangServer:
                 input_ids=request.prompt,
                 sampling_params=sampling,
                 return_logprob=max_tokens > 0,
-                priority=-request.step,
+                # Older steps go first. Each value labels the server's metrics, so there must be few.
+                priority=min(1, self._version - request.step),
                 lora_path=adapter.name if adapter else None,
                 **options,
             )
@@ -199,13 +173,6 @@ class SglangServer:
         if meta.finish_reason.type == "abort":  # it comes as a success, with part of a sample
             raise Fault(f"SGLang at {self.url} aborted a request: {meta.finish_reason.message}")
         return meta
-
-
-def _fused_name(name: str) -> str:
-    for part, whole in _FUSED.items():
-        if part in name:
-            return name.replace(part, whole)
-    return name
 
 
 def _versions(spans: list[_Span]) -> list[int]:

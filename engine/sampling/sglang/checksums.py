@@ -1,0 +1,78 @@
+"""Makes sure that a server has taken a version. It skips a name that it does not know, and reports success.
+
+Its checksums depend on its device and its sharding, so they are only compared with its own.
+"""
+
+from collections.abc import Awaitable, Callable
+
+import msgspec
+
+from engine.errors import AzrError
+from engine.messages import Weights
+from engine.sampling.sglang.http import Client
+
+# The tensors that SGLang stores joined, by the name that it gives to the whole.
+_FUSED = {
+    ".q_proj.": ".qkv_proj.",
+    ".k_proj.": ".qkv_proj.",
+    ".v_proj.": ".qkv_proj.",
+    ".gate_proj.": ".gate_up_proj.",
+    ".up_proj.": ".gate_up_proj.",
+}
+Transfer = Callable[[Weights], Awaitable[object]]
+_Checksums = dict[str, list[str]]  # by tensor, from each of the server's ranks
+
+
+class CheckedPush:
+    """Puts versions into one server, which must be paused."""
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._fingerprints: dict[str, int] = {}
+        self._checksums: _Checksums = {}
+
+    async def push(self, weights: Weights, transfer: Transfer) -> None:
+        await transfer(weights)
+        checksums = await self._read()
+        theirs = {name: name if name in checksums else _fused_name(name) for name in weights.fingerprints}
+        self._refuse(weights, [name for name in theirs if theirs[name] not in checksums])
+
+        if self._fingerprints:
+            # What the learner has changed must have changed here.
+            changed = [name for name in theirs if weights.fingerprints[name] != self._fingerprints.get(name)]
+            ignored = [name for name in changed if checksums[theirs[name]] == self._checksums[theirs[name]]]
+        elif theirs:
+            # What it held is unknown. So it scrambles the tensors, and a second push must restore them.
+            others = sorted(checksums.keys() - theirs.values())
+            await self._client.post("weights_checker", action="reset_tensors", skip_tensor_list=others)
+            await transfer(weights)
+            restored = await self._read()
+            ignored = [name for name in theirs if restored[theirs[name]] != checksums[theirs[name]]]
+        else:
+            return
+        self._refuse(weights, ignored)
+        self._fingerprints = weights.fingerprints
+        self._checksums = checksums
+
+    async def _read(self) -> _Checksums:
+        reply = msgspec.json.decode(await self._client.post("weights_checker", action="checksum"))
+        checksums: _Checksums = {}
+        for rank in reply["ranks"]:
+            for name, checksum in rank["checksums"].items():
+                checksums.setdefault(name, []).append(checksum)
+        return checksums
+
+    def _refuse(self, weights: Weights, ignored: list[str]) -> None:
+        if ignored:
+            raise AzrError(
+                f"SGLang at {self._client.url} reported loading version {weights.version}, but ignored "
+                f"{ignored[0]}. It must serve the same model, unquantized, and see the weights at the same "
+                "path. Start it again."
+            )
+
+
+def _fused_name(name: str) -> str:
+    for part, whole in _FUSED.items():
+        if part in name:
+            return name.replace(part, whole)
+    return name
