@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from threading import Thread
@@ -60,6 +61,7 @@ class Publisher:
     """Publishes the trainer's versions.
 
     All ranks gather between steps, and only the write overlaps training, so collectives never interleave.
+    `snapshot` is the latest version's weights on rank 0, until the next version overwrites them.
     """
 
     def __init__(self, trainer: Trainer, setup: LearnerSetup, report: Callable[[Published], None]) -> None:
@@ -68,23 +70,38 @@ class Publisher:
         self._report = report
         self._files = PolicyWriter.of(trainer, setup)
         self._thread: Thread | None = None
+        self._copier: ThreadPoolExecutor | None = None
+        self.snapshot: dict[str, Tensor] = {}
 
     def publish(self, version: int, update: Update) -> None:
         self.wait()
         check = self._trainer.score(self._setup.check_tokens)
-        snapshot = self._trainer.snapshot()
+        self.snapshot = self._trainer.snapshot()
 
         def write() -> None:
-            weights = self._files.write_version(snapshot, version, Path(self._setup.snapshots), check)
+            weights = self._files.write_version(self.snapshot, version, Path(self._setup.snapshots), check)
             self._report(Published(weights, update))
 
-        if snapshot:
+        if self.snapshot:
             self._thread = Thread(target=write)
             self._thread.start()
 
+    def copy_snapshot(self) -> Future[dict[str, Tensor]]:
+        """Starts a copy of `snapshot` in host memory, so that the next version waits for no disk."""
+        self._copier = self._copier or ThreadPoolExecutor(max_workers=1)
+        return self._copier.submit(_cloned, self.snapshot)
+
     def wait(self) -> None:
+        """Waits until the latest version is written, and every copy of it is made."""
         if self._thread is not None:
             self._thread.join()
+        if self._copier is not None:
+            self._copier.shutdown()
+            self._copier = None
+
+
+def _cloned(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor.clone() for name, tensor in tensors.items()}
 
 
 def _fingerprints(tensors: Mapping[str, Tensor]) -> dict[str, int]:

@@ -85,7 +85,7 @@ def main() -> None:
     trainer = Trainer(model, config, device, setup.budget, setup.model.adapter)
     publisher = Publisher(trainer, setup, engine.report)
     checkpoint_group = dist.new_group(backend="gloo", timeout=_PATIENCE)
-    checkpoints = CheckpointWriter(trainer, setup, engine.report, checkpoint_group)
+    checkpoints = CheckpointWriter(trainer, publisher, setup, engine.report, checkpoint_group)
     if setup.resume:
         restore(trainer, setup.resume, checkpoint_group)
 

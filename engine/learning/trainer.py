@@ -19,6 +19,7 @@ from engine.config import Config
 from engine.learning.dealing import flops, size, split
 from engine.learning.loss import ClippedObjective, Objective, chunked_logprobs, chunked_loss
 from engine.learning.packing import Pack, pack
+from engine.learning.snapshot import host_tensors
 from engine.messages import Batch, BatchStats, CheckText, RankBudget, Sample, Update
 from engine.model import lora
 from engine.model.loading import Model, blocks, hidden_states, torch_dtype
@@ -84,6 +85,7 @@ class Trainer:
         self._root = self._shard_policy()
         self._masters = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         self._optimizer = self._make_optimizer()
+        self._snapshot: dict[str, Tensor] = {}
 
     def accumulate(self, batch: Batch, update: Update) -> BatchStats:
         """Adds the batch's gradient, and counts its statistics and all ranks' work into `update`."""
@@ -136,14 +138,21 @@ class Trainer:
         return state
 
     def snapshot(self) -> dict[str, Tensor]:
-        """A copy of the trained weights in the policy's type, in rank 0's host memory. Others get nothing."""
-        weights = {}
+        """A copy of the trained weights in the policy's type, in rank 0's host memory. Others get nothing.
+
+        The next snapshot overwrites it.
+        """
+        on_gpu = self._device.type == "cuda"
+        if self._rank == 0 and not self._snapshot:
+            self._snapshot = host_tensors(self._masters, self._dtype, pinned=on_gpu)
         for name, master in self._masters.items():
-            shard = master.detach().to(self._dtype, copy=True)
+            shard = master.detach().to(self._dtype)
             whole = cast(DTensor, shard).full_tensor()
             if self._rank == 0:
-                weights[name] = whole.cpu()
-        return weights
+                self._snapshot[name].copy_(whole, non_blocking=True)
+        if on_gpu:
+            torch.cuda.synchronize(self._device)
+        return dict(self._snapshot)
 
     @torch.no_grad()
     def _starting_logprobs(self, packed: Pack) -> Tensor | None:

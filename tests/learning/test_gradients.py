@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from engine.config import Config, LearnerSettings
 from engine.errors import AzrError
 from engine.learning.checkpoint import CheckpointWriter, read_weights, restore
+from engine.learning.publishing import Publisher
 from engine.learning.trainer import MASTER
 from engine.messages import Batch, LearnerSetup, ModelSource, RankBudget, Sample, Update
 from engine.model.loading import load_model
@@ -91,20 +92,23 @@ def train_and_save(folder, lora_rank, checkpoints, version=0):
     """Takes steps up to the third, with a checkpoint after each while the next one trains."""
     trainer = make_trainer(folder, LearnerSettings(lora_rank=lora_rank))
     resume = str(checkpoints / f"partial-{version}") if version else None
+    model = ModelSource(str(folder), "tiny")
     setup = LearnerSetup(
-        Config("none"), ModelSource(str(folder), "tiny"), "", str(checkpoints), [], version, resume
+        Config("none"), model, str(checkpoints.parent), str(checkpoints), [1, 2, 3], version, resume
     )
     saves = []
     group = dist.new_group(backend="gloo")
-    saver = CheckpointWriter(trainer, setup, saves.append, group)
+    publisher = Publisher(trainer, setup, report=lambda _: None)
+    saver = CheckpointWriter(trainer, publisher, setup, saves.append, group)
     if resume:
         restore(trainer, resume, group)
     samples = make_samples(plain_model(folder))
     for step in range(version, 3):
-        trainer.score([1, 2, 3])
         trainer.accumulate(Batch("only", samples[step::3], last=True), Update())
         trainer.step(1e-3)
+        publisher.publish(step + 1, Update())
         saver.save(step + 1, background=step < 2)
+    publisher.wait()
     assert [(saved.version, saved.error) for saved in saves] == [(v + 1, None) for v in range(version, 3)]
 
 
