@@ -61,7 +61,6 @@ def pack(groups: Sequence[Group], device: torch.device) -> Pack:
     def floats(values: Sequence[float]) -> Tensor:
         return torch.tensor(values, dtype=torch.float32, device=device)
 
-    lengths = ints([len(sample.tokens) for sample in samples])
     return Pack(
         tokens_T=ints(tokens),
         positions_T=ints(positions),
@@ -69,7 +68,7 @@ def pack(groups: Sequence[Group], device: torch.device) -> Pack:
         rows_R=ints(rows),
         targets_R=ints([token for sample in samples for token in sample.tokens]),
         sampled_logprobs_R=floats([logprob for sample in samples for logprob in sample.logprobs]),
-        advantages_R=floats([sample.advantage for sample in samples]).repeat_interleave(lengths),
-        weights_R=floats([s.weight / len(s.tokens) for s in samples]).repeat_interleave(lengths),
+        advantages_R=floats([sample.advantage for sample in samples for _ in sample.tokens]),
+        weights_R=floats([sample.weight / len(sample.tokens) for sample in samples for _ in sample.tokens]),
         empty=not groups,
     )

@@ -3,13 +3,17 @@
 Shapes: T queries, S keys, H query heads, K key heads, Q query heads to a key head, D the head size.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
+
+from engine.model.memory import KEYS_PER_TOKEN
 
 # Pairs of a query and a key for which a CPU does best with plain bf16 products. With fewer, compiling
 # kernels for each new length costs more than they save. With more, the scores take too much memory.
@@ -33,35 +37,97 @@ class Causal:
         self._queries = list(queries)
         self._keys = list(keys or queries)
         self._key_index = key_index
+        self._device = device
         self._starts = [
             torch.tensor([0, *accumulate(sizes)], dtype=torch.int32, device=device)
             for sizes in (self._queries, self._keys)
         ]
 
     def __call__(self, _layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        if not _is_gpu(self._device) or sum(self._keys) <= KEYS_PER_TOKEN * len(query):
+            return self._attend(query, key, value, scale)
+        # Many short runs after a long prompt. A part's keys are dropped, and gathered again for its gradient.
+        queries = query.split([sum(part._queries) for part in self._parts])
+        outputs = [
+            checkpoint(part._attend, own, key, value, scale, use_reentrant=False, preserve_rng_state=False)
+            for part, own in zip(self._parts, queries, strict=True)
+        ]
+        return torch.cat(outputs)
+
+    @cached_property
+    def _parts(self) -> list["Causal"]:
+        """The same runs, divided so that no part has more keys than the memory plan allows."""
+        assert self._key_index is not None
+        spans = list(_spans(self._keys, limit=KEYS_PER_TOKEN * sum(self._queries)))
+        indices = self._key_index.split([sum(self._keys[span]) for span in spans])
+        return [
+            Causal(self._queries[span], self._device, self._keys[span], index)
+            for span, index in zip(spans, indices, strict=True)
+        ]
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         if self._key_index is not None:
             key = key.index_select(0, self._key_index)
             value = value.index_select(0, self._key_index)
-        if query.is_cuda and query.dtype == torch.bfloat16:
+        on_gpu = _is_gpu(self._device)
+        if on_gpu and query.dtype == torch.bfloat16:
             return self._flash(query, key, value, scale)
+        attend_run = _attend_run_on_gpu if on_gpu else _attend_run_on_cpu
         runs = zip(query.split(self._queries), key.split(self._keys), value.split(self._keys), strict=True)
-        return torch.cat([_attend_run(*run, scale) for run in runs])
+        return torch.cat([attend_run(*run, scale) for run in runs])
 
     def _flash(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         """All runs in one kernel, which needs a GPU and bf16."""
         from torch.nn.attention.varlen import varlen_attn
 
-        key, value = (kv.repeat_interleave(query.shape[1] // kv.shape[1], dim=1) for kv in (key, value))
         longest = max(self._queries), max(self._keys)
         query_starts, key_starts = self._starts
         output = varlen_attn(
-            query, key, value, query_starts, key_starts, *longest, scale=scale, window_size=(-1, 0)
+            query,
+            key,
+            value,
+            query_starts,
+            key_starts,
+            *longest,
+            scale=scale,
+            window_size=(-1, 0),
+            enable_gqa=True,
         )
         assert isinstance(output, Tensor)
         return output
 
 
-def _attend_run(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+def _is_gpu(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def _spans(sizes: Sequence[int], limit: int) -> Iterator[slice]:
+    """Divides `sizes`, in order, into spans whose sums are within `limit`."""
+    start = 0
+    total = 0
+    for index, size in enumerate(sizes):
+        if total + size > limit:
+            yield slice(start, index)
+            start = index
+            total = 0
+        total += size
+    yield slice(start, len(sizes))
+
+
+def _attend_run_on_gpu(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    """Attention in fp32 for one run, whose queries are the last of its keys."""
+    from torch.nn.attention.bias import causal_lower_right
+
+    T, H, _ = query.shape
+    S, K, _ = key.shape
+    # With fewer key heads than query heads, torch falls back on a kernel that holds all T * S scores.
+    key, value = (tensor.repeat_interleave(H // K, dim=1) for tensor in (key, value))
+    query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
+    output = scaled_dot_product_attention(query, key, value, causal_lower_right(T, S), scale=scale)
+    return output[0].transpose(0, 1)
+
+
+def _attend_run_on_cpu(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
     """Attention for one run, whose queries are the last of its keys."""
     T, H, D = query.shape
     S, K, _ = key.shape

@@ -4,39 +4,127 @@ from engine.config import Config
 from engine.messages import RankBudget
 from engine.model.shape import Shape
 
+# Attention gathers a shared prompt's keys for each sample. On a GPU it holds at most this many to a token.
+KEYS_PER_TOKEN = 4
 _FP32 = 4
+_LOGIT_BYTES = 3 * _FP32  # a logprob, a probability and their product
+_SMALL_BYTES = 100e6  # cuBLAS's workspaces, a pack's indices, and the weights of norms and biases
 
 
 def rank_bytes(shape: Shape, config: Config, ranks: int, budget: RankBudget) -> dict[str, float]:
     """The peak of a rank's tensors, by part, in a pass that holds the longest sample."""
-    settings = config.learner
-    value_bytes = config.value_bytes
-    tokens = max(settings.micro_batch_tokens, config.selfplay.longest)
-    trained = shape.trained_parameters(settings.lora_rank)
-    ends = shape.parameters - shape.layers * shape.layer_parameters  # the embedding and the head
-    layer_activations = value_bytes * tokens * (12 * shape.hidden + 4 * shape.mlp)
-    kept = value_bytes * tokens * shape.hidden if settings.recompute else layer_activations
-
-    # Each trained weight has a master, a gradient and two moments.
-    shards = 4 * _FP32 * trained
-    if settings.lora_rank or settings.kl_weight:
-        shards += model_bytes(shape, config)  # the frozen base, or the KL penalty's starting model
-    gathered = value_bytes * (ends + 2 * shape.layer_parameters)
-    loss = 14 * budget.chunk_logits  # logits and their gradient in bf16, and up to three copies in fp32
-    if not settings.lora_rank:
-        gathered += value_bytes * shape.head_parameters  # the head's gradient
-        gathered += (value_bytes + _FP32) * shape.layer_parameters  # one layer's, before and after widening
-        loss += (value_bytes + _FP32) * shape.head_parameters
-    elif ranks == 1:
-        gathered = 0
-    if budget.roomy:
-        gathered += model_bytes(shape, config) + (value_bytes + _FP32) * trained
+    rank = _RankMemory(shape, config, ranks, budget)
+    activations = rank.activations()
+    # Only one of these is under way at a time, and the last meets no activations.
+    transient = max(rank.loss(), rank.layer_backward(), rank.between_passes() - activations)
     return {
-        "shards": shards / ranks,
-        "gathered": gathered,
-        "activations": shape.layers * kept,
-        "transient": max(loss, 1.5 * layer_activations),  # the loss, or one layer's backward pass
+        "shards": rank.shards(),
+        "gathered": rank.gathered(),
+        "activations": activations,
+        "transient": transient + _SMALL_BYTES,
     }
+
+
+class _RankMemory:
+    """The terms of a rank's peak, in bytes. tests/learning/test_memory.py holds them to the real trainer."""
+
+    def __init__(self, shape: Shape, config: Config, ranks: int, budget: RankBudget) -> None:
+        self._shape = shape
+        self._settings = config.learner
+        self._ranks = ranks
+        self._budget = budget
+        self._value = config.value_bytes
+        self._tokens = max(config.learner.micro_batch_tokens, config.selfplay.longest)
+        self._trained = shape.trained_parameters(config.learner.lora_rank)
+        self._ends = shape.parameters - shape.layers * shape.layer_parameters  # the embedding and the head
+        self._in_full = not config.learner.lora_rank
+        # Whether the frozen base stays whole on each rank, where it is never gathered.
+        self._whole_base = not self._in_full and (budget.roomy or ranks == 1)
+
+    def shards(self) -> float:
+        """What stays between steps, and the gradients' shards."""
+        trained = 4 * _FP32 * self._trained  # a master, a gradient and two moments
+        model = self._value * self._shape.parameters
+        if self._whole_base:
+            return trained / self._ranks + model
+        if self._in_full and not self._settings.kl_weight:
+            return trained / self._ranks
+        return (trained + model) / self._ranks  # with the frozen base, or the KL penalty's starting model
+
+    def gathered(self) -> float:
+        """The whole weights that passes compute with and, with room, the rest of the whole gradients."""
+        if self._budget.roomy:
+            gradients = _FP32 * self._trained * (1 - 1 / self._ranks)
+            return self._value * self._trained + gradients
+        if self._whole_base:
+            return self._value * self._trained / self._shape.layers
+        layers = 1 if self._ranks == 1 else 2  # The next one arrives meanwhile.
+        return self._value * (self._ends + layers * self._shape.layer_parameters)
+
+    def activations(self) -> float:
+        """What the forward pass keeps for the backward pass."""
+        if self._settings.recompute:
+            return self._shape.layers * self._rows(self._shape.hidden)
+        return self._shape.layers * self._layer_activations()
+
+    def loss(self) -> float:
+        """A chunk of logits, the hidden states that they come from, and the head's gradient."""
+        logits = self._budget.chunk_logits
+        # What the last norm keeps, and the response rows with their gradient.
+        hidden = self._norm_activations() + 2 * self._rows(self._shape.hidden)
+        if not self._in_full:
+            return hidden + _LOGIT_BYTES * logits
+        head = self._shape.head_parameters
+        # The logits' gradient, before and after narrowing, and what it adds to the head's.
+        adding = (_FP32 + self._value) * logits + self._value * head
+        return hidden + _FP32 * head + max(_LOGIT_BYTES * logits, adding)
+
+    def layer_backward(self) -> float:
+        """One layer's backward pass, which peaks in its MLP."""
+        shape = self._shape
+        recomputed = self._layer_activations() if self._settings.recompute else 0
+        gradients = self._rows(2 * shape.mlp + 2 * shape.hidden)
+        if not self._in_full:
+            return recomputed + gradients
+        head = self._value * shape.head_parameters  # Its gradient waits for the embedding's.
+        weights = self._value * shape.hidden * shape.mlp  # the gradient of the MLP's last matrix
+        reducing = _FP32 * shape.layer_parameters  # the gradients of the layer before
+        if self._budget.roomy:
+            reducing //= self._ranks  # They replace gradients that were whole, so only their shard is new.
+        return recomputed + gradients + head + weights + reducing
+
+    def between_passes(self) -> float:
+        """Gathering the embedding and the head, or reducing their gradients."""
+        if self._whole_base:
+            return 0
+        gathering = self._value * self._ends * (1 + 1 / self._ranks)
+        if not self._in_full:
+            return gathering
+        if self._settings.kl_weight:
+            # The starting model's weights come on top of the policy's.
+            gathering += self._value * (self._ends + self._shape.layer_parameters)
+        reducing = _FP32 * self._ends * (1 + 1 / self._ranks)
+        return max(gathering, reducing)
+
+    def _layer_activations(self) -> float:
+        """What one layer's backward pass needs from its forward pass."""
+        shape = self._shape
+        # In fp32, attention repeats each key head for its query heads, and keeps its output twice.
+        repeats = self._value == _FP32
+        key_heads = shape.heads if repeats else shape.key_heads
+        keys = KEYS_PER_TOKEN * 2 * key_heads * shape.head_size  # and values
+        queries = (3 if repeats else 2) * shape.heads * shape.head_size  # and outputs
+        norms = 2 * (self._norm_activations() + self._rows(shape.hidden))
+        return norms + self._rows(queries + keys + 4 * shape.mlp)
+
+    def _norm_activations(self) -> float:
+        """A norm's input in fp32 and, if its weight is trained, what that multiplies."""
+        widened = _FP32 * self._tokens * self._shape.hidden
+        return widened + self._rows(self._shape.hidden) if self._in_full else widened
+
+    def _rows(self, width: int) -> int:
+        """`width` values for each token of a pass."""
+        return self._value * self._tokens * width
 
 
 def model_bytes(shape: Shape, config: Config) -> int:

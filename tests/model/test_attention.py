@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from engine.model import attention
 from engine.model.attention import Causal
 
 
@@ -24,3 +25,24 @@ def test_bf16_attention_and_its_gradients_follow_fp32_even_where_scores_are_larg
     errors = [((ours - exact).norm() / exact.norm()).item() for ours, exact in zip(*results, strict=True)]
     assert max(errors[0], errors[2], errors[3]) < 0.01
     assert errors[1] < 0.01 * (1 + offset)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")  # that a CPU has no kernel for the GPU's kind of mask
+@pytest.mark.parametrize("responses", [2, 30])  # With 30, the gathered keys are too many to hold at once.
+def test_a_gpus_way_with_a_shared_prompt_gives_the_cpus_outputs_and_gradients(monkeypatch, responses):
+    torch.manual_seed(0)
+    prompt = 40
+    tokens = prompt + 2 * responses
+    index = [key for start in range(prompt, tokens, 2) for key in (*range(prompt), start, start + 1)]
+    queries = [prompt + 2] + [2] * (responses - 1)
+    inputs = [torch.randn(tokens, heads, 8, requires_grad=True) for heads in (4, 2, 2)]
+    upstream = torch.randn(tokens, 4, 8)
+
+    def attend():
+        causal = Causal(queries, torch.device("cpu"), [prompt + 2] * responses, torch.tensor(index))
+        output = causal(0, *inputs, 0.3)
+        return output, *torch.autograd.grad(output, inputs, upstream)
+
+    expected = attend()
+    monkeypatch.setattr(attention, "_is_gpu", lambda _: True)
+    torch.testing.assert_close(attend(), expected)
