@@ -9,7 +9,7 @@ import torch.distributed as dist
 from azr import open_run
 from engine.config import Config, LearnerSettings, SamplerSettings
 from engine.learning.trainer import Trainer
-from engine.messages import Batch, Request, Sample, Update
+from engine.messages import Batch, RankBudget, Request, Sample, Update
 from engine.model.attention import Causal
 from engine.model.loading import load_model
 from engine.model.memory import rank_bytes
@@ -55,12 +55,13 @@ def test_the_memory_arithmetic_covers_the_real_peak(one_rank, tmp_path, lora_ran
     sizes = {"hidden_size": 2048, "intermediate_size": 11008, "num_attention_heads": 16, "head_dim": 128}
     folder = make_model(tmp_path, "qwen2", vocab_size=151936, **sizes)
     config = Config(str(folder), learner=LearnerSettings(lora_rank=lora_rank))
+    budget = RankBudget(chunk_logits=2**28, roomy=False)
     torch.cuda.reset_peak_memory_stats()
-    trainer = Trainer(load_model(str(folder), "auto", 128), config, GPU, memory=0)
+    trainer = Trainer(load_model(str(folder), "auto", 128), config, GPU, budget)
     samples = [Sample([first] * 6144, [2] * 8096, [-12.0] * 8096, 1.0, 1.0) for first in range(2)]
     trainer.accumulate(Batch("longest", samples, last=True), Update())
     trainer.step(1e-6)
-    assert torch.cuda.max_memory_allocated() < sum(rank_bytes(Shape.read(folder), config, 1).values())
+    assert torch.cuda.max_memory_allocated() < sum(rank_bytes(Shape.read(folder), config, 1, budget).values())
 
 
 def test_the_builtin_sampler(tiny):
