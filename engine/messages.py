@@ -151,7 +151,8 @@ class RankBudget(Struct, frozen=True):
 
     limit: float = math.inf  # the bytes of tensors that it may hold on its GPU
     chunk_logits: int = 1 << 23  # how many logits are made together
-    roomy: bool = True  # whether whole weights and gradients stay on it, so that ranks reduce once a step
+    whole_weights: bool = True  # whether they stay gathered through a step, and not only for a layer's pass
+    whole_gradients: bool = True  # whether they stay local too, so that ranks reduce once a step
 
 
 class SamplerBudget(Struct, frozen=True):

@@ -13,7 +13,13 @@ from tests.tiny import adapted, perturbed, plain_distributions, plain_logprobs, 
 
 CPU = torch.device("cpu")
 TEMPERATURE = 0.7
-ROOMY = RankBudget()
+# By what a rank keeps between passes.
+BUDGETS = {
+    "shards": RankBudget(whole_weights=False, whole_gradients=False),
+    "weights": RankBudget(whole_gradients=False),
+    "gradients": RankBudget(),
+}
+ROOMY = BUDGETS["gradients"]
 
 
 @torch.no_grad()

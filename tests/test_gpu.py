@@ -1,30 +1,41 @@
 """Each branch that only a GPU takes. They need no network: every model is random."""
 
+import gc
 import importlib.util
 
 import pytest
 import torch
 import torch.distributed as dist
+from msgspec.structs import replace
 
-from azr import open_run
-from engine.config import Config, LearnerSettings, SamplerSettings
+from azr import open_run, train
+from engine.config import Config, LearnerSettings
+from engine.config_file import load
 from engine.learning.trainer import Trainer
-from engine.messages import Batch, RankBudget, Request, Sample, Update
+from engine.messages import Batch, Request, Sample, Update
 from engine.model.attention import Causal
-from engine.model.loading import load_model
+from engine.model.loading import load_model, torch_dtype
 from engine.model.memory import rank_bytes
 from engine.model.shape import Shape
 from engine.model.tokenizer import Tokenizer
 from engine.monitor.metrics import Metrics
 from engine.node.gpus import visible_gpus
+from engine.node.sampler_memory import cpu_budget
+from engine.runtime.fitting import fit_to_node
 from engine.sampling.builtin.decoder import Decoder
 from engine.support.activity import Activity
-from tests.naive import gradient_error
+from tests.naive import BUDGETS, gradient_error
 from tests.runs import assert_whole, sets
 from tests.tiny import gap, make_model, plain_model
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 GPU = torch.device("cuda", 0)
+HAS_BFLOAT16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+needs_bfloat16 = pytest.mark.skipif(not HAS_BFLOAT16, reason="needs bf16")
+BFLOAT16 = pytest.param("bfloat16", marks=needs_bfloat16)
+# The widths of Qwen2.5's 3B, in two layers.
+WIDE = {"hidden_size": 2048, "intermediate_size": 11008, "num_attention_heads": 16, "head_dim": 128}
+WIDE |= {"vocab_size": 151936, "max_position_embeddings": 32768, "initializer_range": 0.02}
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +45,8 @@ def one_rank():
     dist.destroy_process_group()
 
 
-def test_variable_length_attention_matches_the_cpus_with_a_shared_prompt():
+@pytest.mark.parametrize("precision", [BFLOAT16, "float32"])
+def test_attention_matches_the_cpus_with_a_shared_prompt(precision):
     query, key, value = (torch.randn(30, heads, 64) for heads in (4, 2, 2))
     index = torch.tensor([*range(14), *range(9), *range(14, 20), *range(20, 30)])
 
@@ -42,34 +54,78 @@ def test_variable_length_attention_matches_the_cpus_with_a_shared_prompt():
         causal = Causal([14, 6, 10], device, [14, 15, 10], index.to(device))
         return causal(0, *(tensor.to(device, dtype) for tensor in (query, key, value)), None).float().cpu()
 
-    assert (attend(GPU, torch.bfloat16) - attend(torch.device("cpu"), torch.float32)).abs().max() < 0.05
+    assert (
+        attend(GPU, torch_dtype(precision)) - attend(torch.device("cpu"), torch.float32)
+    ).abs().max() < 0.05
 
 
+@needs_bfloat16
 @pytest.mark.parametrize("options", [{}, {"compile": True}, {"kl_weight": 0.5}, {"lora_rank": 4}], ids=str)
 def test_gradients_in_bf16(one_rank, tiny, options):
     assert gradient_error(tiny, LearnerSettings(clip=0.99, ratio_cap=1e3, **options), "bfloat16", GPU) < 0.15
 
 
+@pytest.mark.parametrize("lora_rank", [0, 4])
+def test_gradients_in_fp32(one_rank, tiny, lora_rank):
+    assert gradient_error(tiny, LearnerSettings(lora_rank=lora_rank), "float32", GPU) < 1e-3
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    return make_model(tmp_path_factory.mktemp("wide"), "qwen2", **WIDE)
+
+
+@pytest.mark.parametrize("precision", [BFLOAT16, "float32"])
+@pytest.mark.parametrize("keeps", ["shards", "gradients"])
 @pytest.mark.parametrize("lora_rank", [0, 16])
-def test_the_memory_arithmetic_covers_the_real_peak(one_rank, tmp_path, lora_rank):
-    sizes = {"hidden_size": 2048, "intermediate_size": 11008, "num_attention_heads": 16, "head_dim": 128}
-    folder = make_model(tmp_path, "qwen2", vocab_size=151936, **sizes)
-    config = Config(str(folder), learner=LearnerSettings(lora_rank=lora_rank))
-    budget = RankBudget(chunk_logits=2**28, roomy=False)
+def test_the_memory_plan_covers_a_ranks_real_peak(one_rank, wide, lora_rank, keeps, precision):
+    config = Config(str(wide), precision=precision, learner=LearnerSettings(lora_rank=lora_rank))
+    budget = replace(BUDGETS[keeps], chunk_logits=2**28)
+    planned = sum(rank_bytes(Shape.read(wide), config, 1, budget).values())
+    if planned > 0.9 * visible_gpus()[0].memory:
+        pytest.skip("needs a larger GPU")
+    gc.collect()
     torch.cuda.reset_peak_memory_stats()
-    trainer = Trainer(load_model(str(folder), "auto", 128), config, GPU, budget)
+    before = torch.cuda.memory_allocated()
+    trainer = Trainer(load_model(str(wide), "auto", 128), config, GPU, budget)
     samples = [Sample([first] * 6144, [2] * 8096, [-12.0] * 8096, 1.0, 1.0) for first in range(2)]
+    samples += [Sample([3] * 6144, [2] * 160, [-12.0] * 160, 1.0, 1.0)] * 64
     trainer.accumulate(Batch("longest", samples, last=True), Update())
     trainer.step(1e-6)
-    assert torch.cuda.max_memory_allocated() < sum(rank_bytes(Shape.read(folder), config, 1, budget).values())
+    trainer.snapshot()
+    assert 0.8 * planned < torch.cuda.max_memory_allocated() - before < planned
 
 
-def test_the_builtin_sampler(tiny):
-    decoder = Decoder(load_model(str(tiny), torch.bfloat16, 128).to(GPU), Tokenizer(tiny), SamplerSettings())
+@pytest.mark.parametrize("precision", [BFLOAT16, "float32"])
+def test_the_builtin_sampler(tiny, precision):
+    model = load_model(str(tiny), torch_dtype(precision), 128).to(GPU)
+    decoder = Decoder(model, Tokenizer(tiny), cpu_budget(Config("m"), Shape.read(tiny)))
     decoder.submit(0, Request(prompt=list(range(30)), n=4, max_tokens=20))
     while not (replies := decoder.advance()):
         pass
     assert max(gap(plain_model(tiny), list(range(30)), sample) for sample in replies[0][1]) < 0.08
+
+
+@pytest.mark.parametrize("lora_rank", [0, 16])
+def test_turns_on_one_gpu_stay_within_the_least_memory_that_the_plan_accepts(
+    lottery, wide, tmp_path, monkeypatch, lora_rank
+):
+    """The rest of the GPU is taken up, so a side that needs more than was planned runs out."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    first = visible_gpus()[0]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", first.id)
+    settings = {"model": wide, "device": "auto", "sampler.backend": "builtin", "learner.lora_rank": lora_rank}
+    settings |= {"steps": 3, "selfplay.max_response_tokens": 512, "learner.micro_batch_tokens": 2048}
+    config, node = fit_to_node(load(lottery, settings))
+    ballast_bytes = int(first.free - node.hardware.least_memory(config) - 100e6)
+    ballast = torch.empty(ballast_bytes, dtype=torch.uint8, device=GPU)
+    run = train(lottery, tmp_path / "run", settings)
+    del ballast
+    torch.cuda.empty_cache()
+    assert run.config.placement == "turns"
+    assert_whole(run.path, 3)
+    assert all(0 < step.useful_share <= 1 for step in run.steps())
 
 
 def test_each_gpu_has_its_metrics():
@@ -81,12 +137,13 @@ def test_each_gpu_has_its_metrics():
 @pytest.mark.parametrize(
     ("gpus", "settings"),
     [
-        (1, ""),
-        (1, "sampler.backend=sglang"),
-        (1, "learner.lora_rank=8"),
-        (1, "sampler.backend=sglang learner.lora_rank=8"),
-        (1, "sampler.backend=sglang precision=float32"),
-        (3, "learner.ranks=2"),
+        (1, "sampler.backend=builtin placement=turns"),
+        (1, "sampler.backend=builtin placement=turns learner.lora_rank=8"),
+        (1, "sampler.backend=sglang placement=turns"),
+        (1, "sampler.backend=sglang placement=turns learner.lora_rank=8"),
+        (1, "sampler.backend=sglang placement=turns precision=float32"),
+        (2, "sampler.backend=sglang placement=turns sampler.tensor_parallel=2"),
+        (3, "sampler.backend=builtin learner.ranks=2"),
         (2, "sampler.backend=sglang sampler.servers=1 sampler.sync=broadcast"),
         (3, "sampler.backend=sglang sampler.servers=1 sampler.tensor_parallel=2 learner.ranks=1"),
     ],
@@ -94,6 +151,7 @@ def test_each_gpu_has_its_metrics():
 def test_a_run_trains_and_resumes(azr, lottery, tmp_path, gpus, settings):
     if torch.cuda.device_count() < gpus or ("sglang" in settings and not importlib.util.find_spec("sglang")):
         pytest.skip(f"needs {gpus} GPUs, and SGLang if it is named")
+    torch.cuda.empty_cache()
     model = make_model(tmp_path / "model", "qwen2", hidden_size=256, head_dim=64, initializer_range=0.02)
     for steps in (3,) if "sglang" in settings else (3, 5):
         result = azr(

@@ -18,9 +18,10 @@ from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import async_save, save
 
 from engine.errors import AzrError
-from engine.learning.publishing import PolicyWriter, Publisher
+from engine.learning.publishing import PolicyWriter
 from engine.learning.trainer import MASTER, Trainer
 from engine.messages import LearnerSetup, Saved
+from engine.model.loading import torch_dtype
 
 
 class CheckpointWriter:
@@ -32,13 +33,12 @@ class CheckpointWriter:
     def __init__(
         self,
         trainer: Trainer,
-        publisher: Publisher,
         setup: LearnerSetup,
         report: Callable[[Saved], None],
         group: dist.ProcessGroup,
     ) -> None:
         self._trainer = trainer
-        self._publisher = publisher
+        self._dtype = torch_dtype(setup.config.dtype)
         self._report = report
         self._group = group
         self._folder = Path(setup.checkpoints)
@@ -47,10 +47,7 @@ class CheckpointWriter:
         self._thread: Thread | None = None
 
     def save(self, version: int, background: bool) -> None:
-        """Saves the version that was last published, unless it is saved already.
-
-        The background costs a copy in host memory.
-        """
+        """Saves a version, unless it is saved already. The background costs a copy in host memory."""
         if self._thread is not None:
             self._thread.join()
         if version == self._latest:
@@ -61,27 +58,20 @@ class CheckpointWriter:
         # Copying ahead would open a context on the first GPU, from every rank's writing thread.
         writer = FileSystemWriter(folder, per_thread_copy_ahead=0)
         if background:
-            copying = self._publisher.copy_snapshot()
             writing = async_save(state, storage_writer=writer, process_group=self._group)
             assert isinstance(writing, Future)
-            self._thread = Thread(target=self._finish, args=(writing.result, copying.result, version, folder))
+            self._thread = Thread(target=self._finish, args=(writing.result, version, folder))
             self._thread.start()
         else:
             write = partial(save, state, storage_writer=writer, process_group=self._group)
-            self._finish(write, lambda: self._publisher.snapshot, version, folder)
+            self._finish(write, version, folder)
 
-    def _finish(
-        self,
-        write: Callable[[], object],
-        get_snapshot: Callable[[], dict[str, Tensor]],
-        version: int,
-        folder: Path,
-    ) -> None:
+    def _finish(self, write: Callable[[], object], version: int, folder: Path) -> None:
         """Sees the state written, adds the policy's files, and reports how that went."""
         try:
             write()
-            if snapshot := get_snapshot():
-                self._files.write(snapshot, folder)
+            if dist.get_rank() == 0:  # Reading the weights back takes nothing from the GPUs.
+                self._files.write(read_weights(folder, self._dtype), folder)
         except (CheckpointException, SafetensorError, OSError) as error:
             self._report(Saved(version, str(folder), error=_cause(error)))
         else:

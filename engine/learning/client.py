@@ -98,6 +98,7 @@ async def _start_ranks(children: Children, setup: LearnerSetup, devices: Devices
             "RANK": str(rank),
             "LOCAL_RANK": str(rank),
             "WORLD_SIZE": str(count),
+            "LOCAL_WORLD_SIZE": str(count),
             "AZR_RENDEZVOUS": rendezvous,
         }
         name = f"learner-{rank}" if count > 1 else "learner"

@@ -1,17 +1,20 @@
 """Writes each version of the policy as a folder, where the samplers can get it."""
 
+import os
 import tempfile
+from collections import ChainMap
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from threading import Thread
 from typing import Any, Self
 
 import torch
+import torch.distributed as dist
 from safetensors.torch import save_file
 from torch import Tensor
 
+from engine.learning.groups import from_first_rank, new_host_group
 from engine.learning.trainer import Trainer
 from engine.messages import CheckText, LearnerSetup, Published, Update, Weights
 from engine.model import files as model_files
@@ -37,31 +40,32 @@ class PolicyWriter:
         }
         return cls(settings, adapter=True)
 
-    def write(self, tensors: dict[str, Tensor], folder: Path) -> None:
+    def write(self, tensors: dict[str, Tensor], folder: Path, part: int = 0) -> None:
+        """Writes all of the weights, or one part of a whole model. The first part has the settings."""
         if self.adapter:
-            model_files.write_json(folder / model_files.ADAPTER_CONFIG, self.settings)
             tensors = {lora.name_in_file(name): tensor for name, tensor in tensors.items()}
-            file = folder / model_files.ADAPTER_WEIGHTS
+            settings_file = model_files.ADAPTER_CONFIG
+            weights_file = model_files.ADAPTER_WEIGHTS
         else:
-            model_files.write_json(folder / model_files.CONFIG, self.settings)
-            file = folder / model_files.WEIGHTS
-        save_file(tensors, file, metadata={"format": "pt"})
+            settings_file = model_files.CONFIG
+            weights_file = f"model-{part}.safetensors" if part else model_files.WEIGHTS
+        if not part:
+            model_files.write_json(folder / settings_file, self.settings)
+        save_file(tensors, folder / weights_file, metadata={"format": "pt"})
 
     def write_version(
         self, tensors: dict[str, Tensor], version: int, parent: Path, check: CheckText | None = None
     ) -> Weights:
-        """Writes them to a new folder in `parent`."""
-        folder = Path(tempfile.mkdtemp(prefix=f"version-{version}-", dir=parent))
-        folder.chmod(0o755)  # Who may read it is up to the parent folder: a server may be another user's.
+        """Writes all of the weights to a new folder in `parent`."""
+        folder = _new_folder(version, parent)
         self.write(tensors, folder)
         return Weights(version, str(folder), _fingerprints(tensors), self.adapter, check)
 
 
 class Publisher:
-    """Publishes the trainer's versions.
+    """Publishes the trainer's versions. Each rank on the engine's node copies and writes a part, all at once.
 
-    All ranks gather between steps, and only the write overlaps training, so collectives never interleave.
-    `snapshot` is the latest version's weights on rank 0, until the next version overwrites them.
+    Ranks gather between steps, and only the write overlaps training, so GPU collectives never interleave.
     """
 
     def __init__(self, trainer: Trainer, setup: LearnerSetup, report: Callable[[Published], None]) -> None:
@@ -69,39 +73,39 @@ class Publisher:
         self._setup = setup
         self._report = report
         self._files = PolicyWriter.of(trainer, setup)
+        self._group = new_host_group()
+        local_ranks: int = from_first_rank(int(os.environ.get("LOCAL_WORLD_SIZE", 1)), self._group)
+        self._writers = 1 if trainer.adapter else local_ranks  # An adapter is one file.
         self._thread: Thread | None = None
-        self._copier: ThreadPoolExecutor | None = None
-        self.snapshot: dict[str, Tensor] = {}
 
     def publish(self, version: int, update: Update) -> None:
         self.wait()
         check = self._trainer.score(self._setup.check_tokens)
-        self.snapshot = self._trainer.snapshot()
-
-        def write() -> None:
-            weights = self._files.write_version(self.snapshot, version, Path(self._setup.snapshots), check)
-            self._report(Published(weights, update))
-
-        if self.snapshot:
-            self._thread = Thread(target=write)
-            self._thread.start()
-
-    def copy_snapshot(self) -> Future[dict[str, Tensor]]:
-        """Starts a copy of `snapshot` in host memory, so that the next version waits for no disk."""
-        self._copier = self._copier or ThreadPoolExecutor(max_workers=1)
-        return self._copier.submit(_cloned, self.snapshot)
+        part = self._trainer.snapshot(self._writers)
+        self._thread = Thread(target=self._write, args=(part, version, check, update))
+        self._thread.start()
 
     def wait(self) -> None:
-        """Waits until the latest version is written, and every copy of it is made."""
+        """Waits until the latest version is written."""
         if self._thread is not None:
             self._thread.join()
-        if self._copier is not None:
-            self._copier.shutdown()
-            self._copier = None
+
+    def _write(self, part: dict[str, Tensor], version: int, check: CheckText, update: Update) -> None:
+        rank = dist.get_rank()
+        made = None if rank else _new_folder(version, Path(self._setup.snapshots))
+        folder: Path = from_first_rank(made, self._group)
+        if part:
+            self._files.write(part, folder, rank)
+        by_rank: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(by_rank, _fingerprints(part), self._group)
+        weights = Weights(version, str(folder), dict(ChainMap(*by_rank)), self._files.adapter, check)
+        self._report(Published(weights, update))
 
 
-def _cloned(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {name: tensor.clone() for name, tensor in tensors.items()}
+def _new_folder(version: int, parent: Path) -> Path:
+    folder = Path(tempfile.mkdtemp(prefix=f"version-{version}-", dir=parent))
+    folder.chmod(0o755)  # Who may read it is up to the parent folder: a server may be another user's.
+    return folder
 
 
 def _fingerprints(tensors: Mapping[str, Tensor]) -> dict[str, int]:

@@ -6,13 +6,12 @@ import signal
 import threading
 import time
 from collections import deque
-from datetime import timedelta
-from typing import Any
 
 import torch.distributed as dist
 
 from engine.errors import AzrError
 from engine.learning.checkpoint import CheckpointWriter, restore
+from engine.learning.groups import PATIENCE, from_first_rank, new_host_group
 from engine.learning.publishing import Publisher
 from engine.learning.rate import learning_rate
 from engine.learning.trainer import Trainer
@@ -21,7 +20,6 @@ from engine.model.loading import limit_memory, load_model, pick_device
 from engine.node.link import EngineLink
 
 _PR_SET_PDEATHSIG = 1
-_PATIENCE = timedelta(days=30)  # The engine's stall watch is the deadline of every wait here.
 
 
 class SharedLink:
@@ -31,16 +29,16 @@ class SharedLink:
     """
 
     def __init__(self) -> None:
-        self._group = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        self._group = new_host_group()
         self._link: EngineLink[Order] | None = None
         if dist.get_rank() == 0:
             self._link = EngineLink(LearnerSetup, Order)
         self._orders: deque[Order] = deque()
-        self.setup: LearnerSetup = self._share(self._link.setup if self._link else None)
+        self.setup: LearnerSetup = from_first_rank(self._link.setup if self._link else None, self._group)
 
     def next_order(self) -> Order:
         """Waits for the next order, on every rank."""
-        order: Order = self._share(self._take_order(self._link) if self._link else None)
+        order: Order = from_first_rank(self._take_order(self._link) if self._link else None, self._group)
         return order
 
     def report(self, message: Report) -> None:
@@ -57,12 +55,6 @@ class SharedLink:
                 self._orders.append(order)
         return self._orders.popleft()
 
-    def _share(self, value: object) -> Any:
-        """Gives every rank the value of rank 0."""
-        box = [value]
-        dist.broadcast_object_list(box, 0, self._group)
-        return box[0]
-
 
 def main() -> None:
     if dist.is_torchelastic_launched():  # It puts each rank beyond the reach of its own process group.
@@ -73,7 +65,7 @@ def main() -> None:
         init_method=os.environ.get("AZR_RENDEZVOUS", "env://"),
         rank=int(os.environ["RANK"]),
         world_size=int(os.environ["WORLD_SIZE"]),
-        timeout=_PATIENCE,
+        timeout=PATIENCE,
     )
     engine = SharedLink()
     setup = engine.setup
@@ -84,8 +76,8 @@ def main() -> None:
     model = load_model(setup.model.folder, "auto", config.selfplay.longest)
     trainer = Trainer(model, config, device, setup.budget, setup.model.adapter)
     publisher = Publisher(trainer, setup, engine.report)
-    checkpoint_group = dist.new_group(backend="gloo", timeout=_PATIENCE)
-    checkpoints = CheckpointWriter(trainer, publisher, setup, engine.report, checkpoint_group)
+    checkpoint_group = new_host_group()
+    checkpoints = CheckpointWriter(trainer, setup, engine.report, checkpoint_group)
     if setup.resume:
         restore(trainer, setup.resume, checkpoint_group)
 

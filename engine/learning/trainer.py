@@ -19,7 +19,7 @@ from engine.config import Config
 from engine.learning.dealing import flops, size, split
 from engine.learning.loss import ClippedObjective, Objective, chunked_logprobs, chunked_loss
 from engine.learning.packing import Pack, pack
-from engine.learning.snapshot import host_tensors
+from engine.learning.snapshot import deal_tensors, host_tensors
 from engine.messages import Batch, BatchStats, CheckText, RankBudget, Sample, Update
 from engine.model import lora
 from engine.model.loading import Model, blocks, hidden_states, torch_dtype
@@ -70,8 +70,7 @@ class Trainer:
         self._ranks = dist.get_world_size()
         self._mesh = init_device_mesh(device.type, (self._ranks,))
         self._shape = Shape.of(model.config.to_dict())
-        self._roomy = budget.roomy
-        self._chunk_logits = budget.chunk_logits
+        self._budget = budget
 
         self.adapter = lora.adapter_config(model, settings) if settings.lora_rank else None
         if self.adapter:
@@ -81,7 +80,7 @@ class Trainer:
             _make_masters(model)
             lora.load_adapters(model, Path(adapter_folder))
         self._starting_copy = self._shard_copy() if settings.kl_weight and not self.adapter else None
-        self._policy = _Policy(model, self._chunk_logits)
+        self._policy = _Policy(model, budget.chunk_logits)
         self._root = self._shard_policy()
         self._masters = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         self._optimizer = self._make_optimizer()
@@ -94,10 +93,9 @@ class Trainer:
         mine = micro_batches[self._rank :: self._ranks]
         sums = torch.zeros(len(BatchStats.__struct_fields__), device=self._device)
         for index, groups in enumerate(mine, 1):
-            # With room, weights stay gathered and gradients stay local until a step's last pass.
-            communicate = not self._roomy or (batch.last and index == len(mine))
-            self._root.set_requires_gradient_sync(communicate)
-            self._root.set_reshard_after_backward(communicate)
+            ends_step = batch.last and index == len(mine)
+            self._root.set_requires_gradient_sync(ends_step or not self._budget.whole_gradients)
+            self._root.set_reshard_after_backward(ends_step or not self._budget.whole_weights)
             packed = pack(groups, self._device)
             objective = ClippedObjective(packed, self._settings, self._starting_logprobs(packed))
             loss = self._policy(packed, self._temperature, objective)
@@ -137,18 +135,19 @@ class Trainer:
             state |= {f"{name}/{part}": value for part, value in self._optimizer.state[master].items()}
         return state
 
-    def snapshot(self) -> dict[str, Tensor]:
-        """A copy of the trained weights in the policy's type, in rank 0's host memory. Others get nothing.
+    def snapshot(self, holders: int = 1) -> dict[str, Tensor]:
+        """This rank's part of a copy of the trained weights, in the policy's type and in host memory.
 
-        The next snapshot overwrites it.
+        Each tensor goes whole to one of the first `holders` ranks. The next snapshot overwrites it.
         """
         on_gpu = self._device.type == "cuda"
-        if self._rank == 0 and not self._snapshot:
-            self._snapshot = host_tensors(self._masters, self._dtype, pinned=on_gpu)
+        if self._rank < holders and not self._snapshot:
+            mine = deal_tensors(self._masters, holders)[self._rank]
+            self._snapshot = host_tensors(mine, self._dtype, pinned=on_gpu)
         for name, master in self._masters.items():
             shard = master.detach().to(self._dtype)
             whole = cast(DTensor, shard).full_tensor()
-            if self._rank == 0:
+            if name in self._snapshot:
                 self._snapshot[name].copy_(whole, non_blocking=True)
         if on_gpu:
             torch.cuda.synchronize(self._device)
@@ -164,7 +163,7 @@ class Trainer:
         return logprobs_R
 
     def _shard_copy(self) -> _Policy:
-        copy = _Policy(deepcopy(self.model).requires_grad_(False), self._chunk_logits)
+        copy = _Policy(deepcopy(self.model).requires_grad_(False), self._budget.chunk_logits)
         for weight in copy.parameters():
             weight.data = weight.data.to(self._dtype)
         for module in (*blocks(copy.model), copy):
@@ -174,7 +173,7 @@ class Trainer:
     def _shard_policy(self) -> FSDPModule:
         frozen = {weight for weight in self.model.parameters() if not weight.requires_grad}
         # Frozen weights that fit are kept whole on each rank, and are never gathered or copied.
-        whole = frozen if self._roomy or self._ranks == 1 else set()
+        whole = frozen if self._budget.whole_weights or self._ranks == 1 else set()
         for weight in frozen:
             weight.data = weight.data.to(self._device if whole else weight.device, self._dtype)
         for block in blocks(self.model):
@@ -185,7 +184,7 @@ class Trainer:
                 block.forward = partial(checkpoint, block.forward, use_reentrant=False)
             # A block at a time, so that no rank holds the whole model in fp32.
             _make_masters(block)
-            self._shard(block, reshard_after_forward=not self._roomy, whole=whole)
+            self._shard(block, reshard_after_forward=not self._budget.whole_weights, whole=whole)
         _make_masters(self._policy)
         return self._shard(self._policy, reshard_after_forward=False, whole=whole)
 

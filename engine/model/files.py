@@ -12,6 +12,7 @@ from engine.config import Precision
 from engine.errors import AzrError
 
 WEIGHTS = "model.safetensors"
+WEIGHT_PARTS = "model*.safetensors"  # A published version is in a file for each rank that wrote some.
 CONFIG = "config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"

@@ -6,7 +6,8 @@ size, E the hidden size, V the vocabulary.
 """
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -69,14 +70,22 @@ def load_model(folder: str, dtype: torch.dtype | str, longest: int) -> Model:
     return model
 
 
+@contextmanager
+def open_weights(folder: Path, pattern: str) -> Iterator[dict[str, Any]]:
+    """Yields the tensors in a folder's files, by name. Each is read once it is indexed."""
+    with ExitStack() as stack:
+        files = [stack.enter_context(safe_open(path, "pt")) for path in sorted(folder.glob(pattern))]
+        yield {name: file.get_slice(name) for file in files for name in file.offset_keys()}
+
+
 @torch.no_grad()
-def copy_weights(file: Path, parameters: Mapping[str, nn.Parameter]) -> None:
-    """Fills each parameter from the tensor of its name. Raises unless the file holds just those names."""
-    with safe_open(file, "pt") as tensors:
-        if odd := sorted(parameters.keys() ^ set(tensors.keys())):
-            raise AzrError(f"The weights in {file} are not this model's: only one side has {odd[0]}.")
+def copy_weights(folder: Path, pattern: str, parameters: Mapping[str, nn.Parameter]) -> None:
+    """Fills each parameter from the tensor of its name. Raises unless the files hold just those names."""
+    with open_weights(folder, pattern) as tensors:
+        if odd := sorted(parameters.keys() ^ tensors.keys()):
+            raise AzrError(f"The weights in {folder} are not this model's: only one side has {odd[0]}.")
         for name, parameter in parameters.items():
-            parameter.copy_(tensors.get_tensor(name))
+            parameter.copy_(tensors[name][...])
 
 
 def blocks(model: Model) -> list[nn.Module]:

@@ -60,7 +60,7 @@ def adapter_parameters(model: Model) -> dict[str, nn.Parameter]:
 def load_adapters(model: Model, folder: Path) -> None:
     """Fills the model's adapters from a PEFT folder."""
     by_name_in_file = {name_in_file(name): weight for name, weight in adapter_parameters(model).items()}
-    copy_weights(folder / ADAPTER_WEIGHTS, by_name_in_file)
+    copy_weights(folder, ADAPTER_WEIGHTS, by_name_in_file)
 
 
 def name_in_file(name: str) -> str:

@@ -1,4 +1,4 @@
-"""How many bytes a learner rank and a run directory need. docs/scale.md works through the paper's models."""
+"""How many bytes a learner rank and a run directory need."""
 
 from engine.config import Config
 from engine.messages import RankBudget
@@ -39,7 +39,7 @@ class _RankMemory:
         self._ends = shape.parameters - shape.layers * shape.layer_parameters  # the embedding and the head
         self._in_full = not config.learner.lora_rank
         # Whether the frozen base stays whole on each rank, where it is never gathered.
-        self._whole_base = not self._in_full and (budget.roomy or ranks == 1)
+        self._whole_base = not self._in_full and (budget.whole_weights or ranks == 1)
 
     def shards(self) -> float:
         """What stays between steps, and the gradients' shards."""
@@ -53,8 +53,8 @@ class _RankMemory:
 
     def gathered(self) -> float:
         """The whole weights that passes compute with and, with room, the rest of the whole gradients."""
-        if self._budget.roomy:
-            gradients = _FP32 * self._trained * (1 - 1 / self._ranks)
+        if self._budget.whole_weights:
+            gradients = _FP32 * self._trained * (1 - 1 / self._ranks) if self._budget.whole_gradients else 0
             return self._value * self._trained + gradients
         if self._whole_base:
             return self._value * self._trained / self._shape.layers
@@ -89,7 +89,7 @@ class _RankMemory:
         head = self._value * shape.head_parameters  # Its gradient waits for the embedding's.
         weights = self._value * shape.hidden * shape.mlp  # the gradient of the MLP's last matrix
         reducing = _FP32 * shape.layer_parameters  # the gradients of the layer before
-        if self._budget.roomy:
+        if self._budget.whole_gradients:
             reducing //= self._ranks  # They replace gradients that were whole, so only their shard is new.
         return recomputed + gradients + head + weights + reducing
 

@@ -56,7 +56,7 @@ class GpuMemory:
     def least(self) -> float:
         """The smallest GPU on which the run fits, in bytes."""
         sizes = _SIZES[-1]
-        rank = self._rank_total(RankBudget(chunk_logits=sizes.chunk_logits, roomy=False))
+        rank = self._rank_total(_sharded(sizes))
         sampler = self._sampler_context + self._sampler.least(sizes.prefill_tokens)
         if not self._placement.samplers:
             return rank
@@ -82,14 +82,15 @@ class GpuMemory:
 
     def _rank_budget(self, capacity: float) -> RankBudget:
         """The fastest budget that fits. On a shared GPU it must not starve the sampler either."""
-        roomy = RankBudget(chunk_logits=_SIZES[0].chunk_logits, roomy=True)
-        if self._fits(roomy, self._sampler.ample(_SIZES[0].prefill_tokens), capacity):
-            return roomy
+        largest = _SIZES[0]
+        for whole_gradients in (True, False):
+            budget = replace(_sharded(largest), whole_weights=True, whole_gradients=whole_gradients)
+            if self._fits(budget, self._sampler.ample(largest.prefill_tokens), capacity):
+                return budget
         for sizes in _SIZES:
-            budget = RankBudget(chunk_logits=sizes.chunk_logits, roomy=False)
-            if self._fits(budget, self._sampler.decent(sizes.prefill_tokens), capacity):
+            if self._fits(_sharded(sizes), self._sampler.decent(sizes.prefill_tokens), capacity):
                 break
-        return budget
+        return _sharded(sizes)
 
     def _fits(self, rank: RankBudget, sampler_bytes: float, capacity: float) -> bool:
         neighbour = self._sampler_context + sampler_bytes if self._shared else 0
@@ -118,6 +119,10 @@ class GpuMemory:
 def cpu_plan(config: Config, shape: Shape) -> MemoryPlan:
     """The sizes that suit a CPU, whose memory is not shared out."""
     return MemoryPlan(RankBudget(), cpu_budget(config, shape), rank_parts={}, sampler_parts={})
+
+
+def _sharded(sizes: _Sizes) -> RankBudget:
+    return RankBudget(chunk_logits=sizes.chunk_logits, whole_weights=False, whole_gradients=False)
 
 
 def _context_bytes(peers: bool) -> float:

@@ -13,6 +13,7 @@ from engine.node.cards import Card
 from engine.node.memory_plan import GpuMemory, MemoryPlan, cpu_plan
 from engine.node.placement import Placement, place
 from engine.node.sampler_memory import token_bytes
+from engine.planning.cores import Sides, cpu_speeds
 
 # Assumptions, none of them measured here. First, the shares of a datasheet's figures that real kernels reach.
 _BANDWIDTH_SHARE = 0.8
@@ -27,7 +28,7 @@ _SYNC_RATE = 4e9  # bytes a second, of writing a version and again of loading it
 _PREFILL_KEYS = 1000  # that a prompt's token attends to, on average
 _NODE_GPUS = 8  # Only the ranks on the engine's node write a version.
 _FP32 = 4
-# The balance of one core. Only its proportions matter, since a plan for a CPU is scaled to a past run.
+# One core, roughly. A plan for a CPU is scaled to a past run.
 CORE = Card(math.inf, 400e9, 15e9, link=math.inf)
 
 
@@ -41,6 +42,7 @@ class Hardware(Struct, kw_only=True):
     learner_flops: float
     slowdown: float = 1.0  # scales a sampler's times
     sync_seconds: float | None = None
+    busy: Sides = Sides()  # the shares of the time, which matter where a split has too few cores
 
     @classmethod
     def by_datasheet(cls, shape: Shape, card: Card, gpus: int) -> Self:
@@ -50,6 +52,10 @@ class Hardware(Struct, kw_only=True):
         return place(
             config, config.learner.ranks or 1, [str(index) for index in range(self.gpus)], self.cores
         )
+
+    def speeds(self, config: Config) -> Sides:
+        """A rank's speed and a sampler's, in units of one GPU or one core."""
+        return Sides() if self.gpus else cpu_speeds(config, self.place(config), self.cores, self.busy)
 
     def least_memory(self, config: Config) -> float:
         """The bytes that each GPU must have for a layout."""
@@ -103,7 +109,7 @@ def pass_costs(config: Config, shape: Shape, card: Card, width: int = 1, slowdow
     token_flops = shape.flops(tokens=1, pairs=0, logits=1)
     weights_read = config.value_bytes * token_flops / 2  # A weight takes part in two operations.
     fixed = weights_read * byte_seconds + reductions * _ALL_REDUCE_SECONDS
-    if config.sampler.backend == "builtin":
+    if config.sampler.backend == "builtin" and card.memory < math.inf:  # on a GPU
         fixed = max(fixed, _BUILTIN_PASS_SECONDS)
     return PassCosts(
         fixed=fixed,
@@ -117,14 +123,15 @@ def server_costs(config: Config, hardware: Hardware, budget: SamplerBudget) -> S
     """The costs of one of the config's samplers."""
     width = config.sampler.tensor_parallel or 1
     sglang = config.sampler.backend == "sglang"
+    slowdown = hardware.slowdown / hardware.speeds(config).sampler
     return ServerCosts(
-        passes=pass_costs(config, hardware.shape, hardware.card, width, hardware.slowdown),
+        passes=pass_costs(config, hardware.shape, hardware.card, width, slowdown),
         cache_tokens=budget.cache_tokens,
         max_running=budget.max_running,
         sync=hardware.sync_seconds or snapshot_bytes(hardware.shape, config) / _SYNC_RATE,
         pause=_PAUSE_SECONDS,
         retracts=sglang and not config.learner.lora_rank,
-        loads_while_paused=sglang,
+        loads_while_paused=sglang and bool(hardware.gpus),  # On a CPU a load takes the learner's cores.
         reserves_limit=not sglang,
     )
 
@@ -137,12 +144,19 @@ def rank_costs(config: Config, hardware: Hardware, budget: RankBudget) -> RankCo
     reduce = _FP32 * shape.trained_parameters(config.learner.lora_rank) * byte_seconds
     gather_all = model_bytes(shape, config) * byte_seconds
     gather_trained = snapshot_bytes(shape, config) * byte_seconds
+    each_pass = 0 if budget.whole_weights else 2 * gather_all  # forward and backward
+    each_step = gather_trained if budget.whole_weights else 0
+    if budget.whole_gradients:
+        each_step += reduce
+    else:
+        each_pass += reduce
+
     writers = 1 if config.learner.lora_rank else min(ranks, _NODE_GPUS)
     part_bytes = snapshot_bytes(shape, config) / writers
     return RankCosts(
-        flops=hardware.learner_flops,
-        each_pass=0 if budget.roomy else 2 * gather_all + reduce,  # forward and backward
-        each_step=gather_trained + reduce if budget.roomy else 0,
+        flops=hardware.learner_flops * hardware.speeds(config).learner,
+        each_pass=each_pass,
+        each_step=each_step,
         snapshot=gather_trained + part_bytes / _SNAPSHOT_RATE,
         write=part_bytes / _SYNC_RATE,
     )

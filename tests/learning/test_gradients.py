@@ -1,31 +1,34 @@
 """The packed, chunked, sharded learner against one pass of plain transformers for each sample."""
 
 import math
+import os
 import shutil
-from itertools import product
+from itertools import chain, product
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 from msgspec.structs import replace
+from safetensors.torch import load_file
 
 from engine.config import Config, LearnerSettings
 from engine.errors import AzrError
 from engine.learning.checkpoint import CheckpointWriter, read_weights, restore
 from engine.learning.publishing import Publisher
 from engine.learning.trainer import MASTER
-from engine.messages import Batch, LearnerSetup, ModelSource, RankBudget, Sample, Update
+from engine.messages import Batch, LearnerSetup, ModelSource, Sample, Update
 from engine.model.loading import load_model
 from engine.model.shape import Shape
-from tests.naive import gradient_error, make_samples, make_trainer
+from tests.naive import BUDGETS, gradient_error, make_samples, make_trainer
 from tests.tiny import ARCHITECTURES, make_model, plain_model
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-@pytest.mark.parametrize(("tokens", "roomy"), [(4096, True), (64, False)])
-def test_gradients_match_the_naive_loss(one_rank, tiny_models, architecture, tokens, roomy):
-    settings = LearnerSettings(micro_batch_tokens=tokens, recompute=not roomy, entropy_bonus=0.3)
-    budget = RankBudget(chunk_logits=7 * 320, roomy=roomy)
+@pytest.mark.parametrize(("tokens", "keeps"), [(4096, "gradients"), (64, "shards")])
+def test_gradients_match_the_naive_loss(one_rank, tiny_models, architecture, tokens, keeps):
+    settings = LearnerSettings(micro_batch_tokens=tokens, recompute=keeps == "shards", entropy_bonus=0.3)
+    budget = replace(BUDGETS[keeps], chunk_logits=7 * 320)
     assert gradient_error(tiny_models(architecture), settings, budget=budget) < 1e-4
 
 
@@ -77,8 +80,8 @@ def test_bf16_compute_keeps_fp32_gradients_close(one_rank, tiny, lora_rank):
 
 def compare_on_rank(rank, folder, scratch):
     dist.init_process_group("gloo", init_method=f"file://{scratch}/rendezvous", rank=rank, world_size=2)
-    for lora_rank, roomy in product((0, 4), (True, False)):
-        budget = RankBudget(roomy=roomy)
+    os.environ["LOCAL_WORLD_SIZE"] = "2"
+    for lora_rank, budget in product((0, 4), BUDGETS.values()):
         settings = LearnerSettings(micro_batch_tokens=64, lora_rank=lora_rank)
         for sizes in ((4, 6), (1, 1)):  # with batches of one, the second rank never has a sample
             assert gradient_error(folder, settings, sizes=sizes, budget=budget) < 1e-4
@@ -94,12 +97,19 @@ def train_and_save(folder, lora_rank, checkpoints, version=0):
     resume = str(checkpoints / f"partial-{version}") if version else None
     model = ModelSource(str(folder), "tiny")
     setup = LearnerSetup(
-        Config("none"), model, str(checkpoints.parent), str(checkpoints), [1, 2, 3], version, resume
+        Config("none", precision="float32"),
+        model,
+        str(checkpoints.parent),
+        str(checkpoints),
+        [1, 2, 3],
+        version,
+        resume,
     )
     saves = []
+    published = []
     group = dist.new_group(backend="gloo")
-    publisher = Publisher(trainer, setup, report=lambda _: None)
-    saver = CheckpointWriter(trainer, publisher, setup, saves.append, group)
+    publisher = Publisher(trainer, setup, published.append)
+    saver = CheckpointWriter(trainer, setup, saves.append, group)
     if resume:
         restore(trainer, resume, group)
     samples = make_samples(plain_model(folder))
@@ -110,6 +120,14 @@ def train_and_save(folder, lora_rank, checkpoints, version=0):
         saver.save(step + 1, background=step < 2)
     publisher.wait()
     assert [(saved.version, saved.error) for saved in saves] == [(v + 1, None) for v in range(version, 3)]
+    if dist.get_rank() == 0 and not lora_rank:
+        # Each rank wrote a part of the version, and together they hold what the checkpoint does.
+        weights = published[-1].weights
+        parts = [load_file(file) for file in Path(weights.folder).glob("*.safetensors")]
+        whole = load_file(checkpoints / "partial-3/model.safetensors")
+        assert len(parts) == dist.get_world_size()
+        assert sorted(chain(*parts)) == sorted(whole) == sorted(weights.fingerprints)
+        assert all(tensor.equal(whole[name]) for part in parts for name, tensor in part.items())
 
 
 def test_two_ranks_give_the_gradients_of_one_and_their_checkpoint_resumes_on_one(one_rank, tiny, tmp_path):

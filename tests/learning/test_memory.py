@@ -9,10 +9,11 @@ from torch.distributed.tensor import DTensor
 
 from engine.config import Config, LearnerSettings
 from engine.learning.trainer import Trainer
-from engine.messages import Batch, RankBudget, Sample, Update
+from engine.messages import Batch, Sample, Update
 from engine.model.memory import rank_bytes
 from engine.model.shape import QWEN
 from tests.learning.fake_rank import fake_model, fake_rank
+from tests.naive import BUDGETS
 
 pytestmark = pytest.mark.filterwarnings("ignore:Accessing the data pointer of FakeTensor")
 GB = 1e9
@@ -31,7 +32,7 @@ class Case:
     model: str
     ranks: int = 1
     lora_rank: int = 0
-    roomy: bool = False
+    keeps: str = "shards"
     chunk_logits: int = 2**28
     kl_weight: float = 0.0
     recompute: bool = True
@@ -72,7 +73,7 @@ def measure(shape, config, ranks, budget, passes):
 def assert_plan_is_tight(case, shape, passes):
     settings = LearnerSettings(lora_rank=case.lora_rank, kl_weight=case.kl_weight, recompute=case.recompute)
     config = Config("none", precision=case.precision, learner=settings)
-    budget = RankBudget(chunk_logits=case.chunk_logits, roomy=case.roomy)
+    budget = replace(BUDGETS[case.keeps], chunk_logits=case.chunk_logits)
     planned = sum(rank_bytes(shape, config, case.ranks, budget).values()) / GB
     starting, training = (peak / GB for peak in measure(shape, config, case.ranks, budget, passes))
     print(f"{case}: {starting:.2f} GB to start, {training:.2f} to train, {planned:.2f} planned")
@@ -86,7 +87,7 @@ def assert_plan_is_tight(case, shape, passes):
         Case("3B"),
         Case("3B", lora_rank=16, chunk_logits=SMALL_CHUNK),
         Case("1.5B", lora_rank=16),  # Its peak is the loss's, where one more byte a logit would show.
-        Case("7B", ranks=4, roomy=True),
+        Case("7B", ranks=8, keeps="weights"),
         Case("14B", ranks=8),
     ],
     ids=str,
@@ -100,27 +101,31 @@ def test_the_plan_covers_the_peak_of_three_layers_closely(case):
     "case",
     [
         Case("7B", lora_rank=16),
-        Case("7B", lora_rank=16, roomy=True),
+        Case("7B", lora_rank=16, keeps="gradients"),
         Case("3B"),
-        Case("3B", roomy=True),
+        Case("3B", keeps="gradients"),
         Case("3B", chunk_logits=SMALL_CHUNK),
         Case("1.5B", lora_rank=16, chunk_logits=SMALL_CHUNK),
         Case("3B", lora_rank=16, chunk_logits=SMALL_CHUNK),
         Case("7B", ranks=2),
         Case("7B", ranks=4),
         Case("7B", ranks=8),
-        Case("7B", ranks=8, roomy=True),
+        Case("7B", ranks=8, keeps="weights"),
+        Case("7B", ranks=2, keeps="weights"),
+        Case("3B", keeps="weights"),
+        Case("7B", ranks=4, lora_rank=16, keeps="weights"),
+        Case("7B", ranks=8, keeps="gradients"),
         Case("14B", ranks=8),
         Case("7B", ranks=4, lora_rank=16),
-        Case("7B", ranks=4, lora_rank=16, roomy=True),
+        Case("7B", ranks=4, lora_rank=16, keeps="gradients"),
         Case("7B", lora_rank=16, kl_weight=0.1),
         Case("7B", ranks=4, kl_weight=0.1),
-        Case("7B", ranks=8, kl_weight=0.1, roomy=True),
+        Case("7B", ranks=8, kl_weight=0.1, keeps="gradients"),
         Case("1.5B", recompute=False),
         Case("1.5B", lora_rank=16, recompute=False),
         Case("1.5B", precision="float32"),
         Case("1.5B", lora_rank=16, precision="float32"),
-        Case("1.5B", ranks=2, precision="float32", roomy=True),
+        Case("1.5B", ranks=2, precision="float32", keeps="gradients"),
     ],
     ids=str,
 )

@@ -1,4 +1,4 @@
-"""Versions and checkpoints share one snapshot, which the next version overwrites."""
+"""Versions pass through one buffer, and checkpoints do not hold them up."""
 
 import threading
 from pathlib import Path
@@ -25,13 +25,15 @@ class Rank:
 
     def __init__(self, model, folder):
         source = ModelSource(str(model), "tiny")
-        setup = LearnerSetup(Config("none"), source, str(folder), str(folder), check_tokens=[1, 2, 3])
+        setup = LearnerSetup(
+            Config("none", precision="float32"), source, str(folder), str(folder), check_tokens=[1, 2, 3]
+        )
         self.published = []
         self.saved = []
         self.trainer = make_trainer(model, LearnerSettings())
         self.publisher = Publisher(self.trainer, setup, self.published.append)
         group = dist.new_group(backend="gloo")
-        self.checkpoints = CheckpointWriter(self.trainer, self.publisher, setup, self.saved.append, group)
+        self.checkpoints = CheckpointWriter(self.trainer, setup, self.saved.append, group)
 
     def advance_to(self, version):
         sample = Sample([1, 2, 3], [4, 5], [-6.0, -6.0], 1.0, 1.0)
@@ -104,23 +106,6 @@ def test_versions_go_on_while_a_checkpoint_waits_for_its_disk(rank, monkeypatch)
     rank.assert_each_checkpoint_holds_its_version([1, 3])
 
 
-def test_the_next_version_waits_for_a_checkpoints_copy_of_the_last(rank, monkeypatch):
-    overwritten = threading.Event()
-    cloned = publishing._cloned
-
-    def late(tensors):
-        overwritten.wait(0.5)  # It times out, unless the next version has not waited.
-        return cloned(tensors)
-
-    monkeypatch.setattr(publishing, "_cloned", late)
-    rank.advance_to(1)
-    rank.checkpoints.save(1, background=True)
-    rank.advance_to(2)
-    overwritten.set()
-    rank.finish(2)
-    rank.assert_each_checkpoint_holds_its_version([1, 2])
-
-
 def test_a_model_file_that_cannot_be_written_is_reported(rank, tmp_path):
     (tmp_path / "partial-1" / WEIGHTS).mkdir(parents=True)
     rank.advance_to(1)
@@ -128,16 +113,3 @@ def test_a_model_file_that_cannot_be_written_is_reported(rank, tmp_path):
     rank.finish(1)
     [saved] = rank.saved
     assert "directory" in saved.error
-
-
-def test_a_copy_that_fails_reaches_the_hook_that_ends_the_process(rank, monkeypatch):
-    def exhausted(_):
-        raise MemoryError
-
-    failures = []
-    monkeypatch.setattr(threading, "excepthook", lambda failure: failures.append(failure.exc_type))
-    monkeypatch.setattr(publishing, "_cloned", exhausted)
-    rank.advance_to(1)
-    rank.checkpoints.save(1, background=True)
-    rank.finish(1)
-    assert (failures, rank.saved) == ([MemoryError], [])

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from engine.messages import Weights
 from engine.model import lora
-from engine.model.files import WEIGHTS
+from engine.model.files import WEIGHT_PARTS
 from engine.model.loading import Model, copy_weights
 
 
@@ -34,7 +34,7 @@ def load_weights(model: Model, weights: Weights) -> None:
     """Replaces every parameter, or else every adapter. Adapters stay apart from the base."""
     folder = Path(weights.folder)
     if not weights.adapter:
-        copy_weights(folder / WEIGHTS, dict(model.named_parameters()))
+        copy_weights(folder, WEIGHT_PARTS, dict(model.named_parameters()))
         prepack(model)
         return
     if not lora.adapter_parameters(model):

@@ -11,12 +11,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from safetensors import safe_open
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 from engine.messages import Bucket, SenderSetup, Weights
-from engine.model.files import WEIGHTS
-from engine.model.loading import pick_device, torch_dtype
+from engine.model.files import WEIGHT_PARTS
+from engine.model.loading import open_weights, pick_device, torch_dtype
 from engine.node.link import EngineLink, run_child
 from engine.node.sampler_memory import BUCKET_BYTES
 
@@ -30,8 +29,8 @@ def main() -> None:
     dtype = torch_dtype(engine.setup.dtype)
     buffer = None
     while True:
-        with safe_open(Path(engine.inbox.get().folder) / WEIGHTS, "pt") as file:
-            shapes = {name: file.get_slice(name).get_shape() for name in file.offset_keys()}
+        with open_weights(Path(engine.inbox.get().folder), WEIGHT_PARTS) as tensors:
+            shapes = {name: tensor.get_shape() for name, tensor in tensors.items()}
             buckets = fill_buckets(shapes, BUCKET_BYTES // dtype.itemsize)
             engine.send(buckets)
             if buffer is None:  # One serves for all, and the memory plan counts it.
@@ -41,7 +40,7 @@ def main() -> None:
                 sizes = [math.prod(shape) for shape in bucket.values()]
                 flat = buffer[: sum(sizes)]
                 for name, part in zip(bucket, flat.split(sizes), strict=True):
-                    part.copy_(file.get_tensor(name).flatten())
+                    part.copy_(tensors[name][...].flatten())
                 group.broadcast(flat.view(torch.uint8), 0).wait()
                 if flat.is_cuda:
                     torch.cuda.synchronize()
