@@ -21,6 +21,7 @@ Name = Literal[
     "engine",
     "endurance",
     "schedule",
+    "turns",
     "simulated",
     "commands",
 ]

@@ -128,6 +128,7 @@ def plan(
     """
     from engine.planning.text import describe
 
+    tune_garbage_collector()
     made = azr.plan(config, overrides, gpus=gpus, card=card, memory=memory, like=like, rates=rates)
     if as_json:
         _print_json(made)

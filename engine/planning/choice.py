@@ -33,10 +33,10 @@ def weigh_layouts(config: Config, hardware: Hardware, workload: Workload) -> lis
 
     fitting = _fitting(config, hardware)
     splits = [layout for layout in fitting if not layout.takes_turns]
-    weighed = [weigh(layout) for layout in fitting if layout.takes_turns] or [weigh(splits.pop(0))]
+    weighed = [weigh(layout) for layout in fitting if layout.takes_turns]
     if splits:
-        first = weighed[0].prediction
-        weighed += map(weigh, _near_balance(splits, first, hardware.gpus))
+        first = weigh(splits[0])
+        weighed += [first, *map(weigh, _near_balance(splits[1:], first.prediction, hardware.gpus))]
     return sorted(weighed, key=lambda entry: entry.prediction.step_seconds)
 
 

@@ -5,8 +5,10 @@ from statistics import fmean
 
 from msgspec.structs import replace
 
+from engine.config import Config
 from engine.errors import AzrError
-from engine.planning.costs import Hardware
+from engine.planning.cores import Sides
+from engine.planning.costs import LEARNER_MFU, Hardware
 from engine.planning.simulation import Simulation
 from engine.planning.workload import Workload
 from engine.store import database
@@ -14,31 +16,55 @@ from engine.store.records import StepSummary
 from engine.store.run import Run
 
 _RECENT_STEPS = 20
-_FITTING_ROUNDS = 3
+_FITTING_ROUNDS = 4
 
 
 def learn_from(run: Run, hardware: Hardware) -> tuple[Hardware, Workload]:
     """The hardware with the run's rates, and the run's workload.
 
-    The learner's rate is read off. A sampler's times are scaled until a replay is as busy as the run.
+    The learner's rate and a sampler's times are scaled until a replay is as busy as the run.
     """
-    past = run.config
-    ranks = past.learner.ranks or 1
     steps = run.steps()
+    max_lag = run.config.max_lag
     # In the first steps the pipeline fills, and in the last it drains.
-    steps = steps[1 : len(steps) - past.max_lag][-_RECENT_STEPS:]
+    steps = steps[1 : len(steps) - max_lag][-_RECENT_STEPS:]
     if not steps:
-        raise AzrError(f"{run.path} has too few steps to learn from. It needs {past.max_lag + 2}.")
+        raise AzrError(f"{run.path} has too few steps to learn from. It needs {max_lag + 2}.")
     workload = _workload(run, steps)
-    flops_rate = sum(step.trained_flops for step in steps) / sum(step.learner_seconds for step in steps)
-    sync_seconds = fmean(step.sync_seconds for step in steps)
-    hardware = replace(hardware, learner_flops=flops_rate / ranks, sync_seconds=sync_seconds)
+    past, node = _as_it_ran(run.config, steps[0].samplers, hardware)
 
-    busy = fmean(step.busy_seconds["sampler"] for step in steps)
+    seconds = fmean(step.seconds for step in steps)
+    learning = fmean(step.learner_seconds for step in steps)
+    sampling = fmean(step.busy_seconds["sampler"] for step in steps)
+    syncs = [step.sync_seconds for step in steps]
+    node.sync_seconds = max(syncs) if past.takes_turns else fmean(syncs)  # A turn may hide part of one.
+    if not past.takes_turns:
+        node.busy = Sides(learner=min(1, learning / seconds), sampler=min(1, sampling / seconds))
+    if not node.gpus:
+        # Cores differ far more in arithmetic than in bandwidth, and the learner's rate tells which this is.
+        cores = (past.learner.ranks or 1) * node.speeds(past).learner
+        node.learner_flops = fmean(step.trained_flops for step in steps) / learning / cores
+        node.card = replace(node.card, flops=node.learner_flops / LEARNER_MFU)
     for _ in range(_FITTING_ROUNDS):
-        replay = Simulation(past, hardware, workload).run()
-        hardware.slowdown *= busy / (replay.sampler_busy * replay.step_seconds)
-    return hardware, workload
+        replay = Simulation(past, node, workload).run()
+        node.learner_flops *= replay.learner_busy * replay.step_seconds / learning
+        node.slowdown *= sampling / (replay.sampler_busy * replay.step_seconds)
+    return replace(node, gpus=hardware.gpus, card=replace(node.card, memory=hardware.card.memory)), workload
+
+
+def _as_it_ran(config: Config, samplers: int, hardware: Hardware) -> tuple[Config, Hardware]:
+    """A run's layout, as if all its processes had been on one node, and that node."""
+    ranks = config.learner.ranks or 1
+    sampler = config.sampler
+    if sampler.backend == "sglang":
+        sampler = replace(sampler, urls=(), servers=samplers)
+    config = replace(config, sampler=sampler, learner=replace(config.learner, ranks=ranks, launcher=()))
+    if not hardware.gpus:
+        return config, replace(hardware)
+    sampling = 0 if config.takes_turns else samplers * (sampler.tensor_parallel or 1)
+    node = replace(hardware, gpus=ranks + sampling)
+    node.card = replace(node.card, memory=max(node.card.memory, node.least_memory(config)))  # It did fit.
+    return config, node
 
 
 def _workload(run: Run, steps: list[StepSummary]) -> Workload:

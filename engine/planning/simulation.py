@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from trio.testing import MockClock
 
 from engine.config import Config, Rewards
-from engine.messages import Weights
+from engine.messages import Completion, Request, Weights
 from engine.node.memory_plan import MemoryPlan
 from engine.node.restarts import Restarts
 from engine.planning.costs import Hardware, rank_costs, server_costs
@@ -34,6 +34,7 @@ from engine.support.concurrency import background
 
 _LEAST_WAVES = 3
 _LEAST_STEPS = 6
+_JITTER_SECONDS = 1e-4
 
 
 class Prediction(Struct):
@@ -148,6 +149,11 @@ class Simulation:
         judge = Judge(ModelSandbox(self._workload, config.seed))
         kinds = {name: simulated_kind(name) for name in config.selfplay.kinds}
 
+        async def sample(request: Request) -> list[Completion]:
+            # trio shuffles tasks that wake together. With no two requests at once, a plan repeats exactly.
+            await trio.sleep(_JITTER_SECONDS * request.seed / 2**63)
+            return await sampler.sample(request)
+
         async def record(outcome: Outcome) -> None:
             busy = activity.busy["sampler"].seconds()
             self._ends.append(_StepEnd(outcome, trio.current_time(), busy, self._tally.syncing))
@@ -155,7 +161,7 @@ class Simulation:
         schedule = Schedule(
             config=config,
             kinds=kinds,
-            game=Game(config.selfplay, judge, Prompter.of(config, tokenizer), sampler.sample, activity),
+            game=Game(config.selfplay, judge, Prompter.of(config, tokenizer), sample, activity),
             scorer=Scorer(config),
             buffers=Buffers(config, dict.fromkeys(kinds, (IDENTITY,))),
             sampler=sampler,

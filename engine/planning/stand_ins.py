@@ -70,8 +70,9 @@ class ModelSandbox:
     async def run(
         self, program: str, arguments: str, *, cpu_seconds: float | None = None, interpreter: int = 0
     ) -> sandbox.Result:
+        fails = interpreter == 0 and self._rng.random() >= self._valid.get(program, 1)
         await trio.sleep(_GATE_SECONDS / RUNS)
-        if interpreter == 0 and self._rng.random() >= self._valid.get(program, 1):
+        if fails:
             return sandbox.Result(sandbox.Status.ERROR)
         return sandbox.Result(sandbox.Status.OK, text="0", value=0)
 

@@ -27,7 +27,9 @@ def _table(plan: Plan) -> Iterator[str]:
 
 def _pace(plan: Plan) -> Iterator[str]:
     best = plan.splits[0]
-    yield f"With the first, {plan.steps} steps take {plan.steps * best.step_seconds / 3600:.1f} hours."
+    minutes = plan.steps * best.step_seconds / 60
+    duration = f"{minutes / 60:.1f} hours" if minutes >= 60 else f"{minutes:.1f} minutes"
+    yield f"With the first, {plan.steps} steps take {duration}."
     yield f"{best.useful_share:.0%} of the node's time is useful work."
     yield f"The learner is busy {best.learner_busy:.0%} of the time."
     yield (

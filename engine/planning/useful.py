@@ -33,10 +33,10 @@ class UsefulWork:
         if hardware.gpus:
             width = config.sampler.tensor_parallel or 1
             sampling = 0 if config.takes_turns else width * len(config.sampler.urls or placement.samplers)
-            self._learner_devices = ranks
+            self._learner_devices: float = ranks
             self._devices = max(hardware.gpus, ranks + sampling)  # Some may be on other nodes.
         else:
-            self._learner_devices = min(hardware.cores, ranks * placement.learner.threads)
+            self._learner_devices = ranks * hardware.speeds(config).learner
             self._devices = hardware.cores
 
     def add(self, outcome: Outcome) -> float:
