@@ -20,6 +20,7 @@ class Request(Struct, tag=True, kw_only=True):
     stop: tuple[str, ...] = ()
     step: int = 0  # older steps are served first
     seed: int = 0
+    first: int = 0  # the number of its first sample, if it is a piece of a larger request
 
 
 class Completion(Struct):

@@ -41,6 +41,7 @@ class World:
     stop_at: float | None = None
     is_paused: bool = False
     sent: int = 0
+    samplers_clock: StoppableClock = field(default_factory=StoppableClock)
     paused_while_learning: set = field(default_factory=set)
     idle_pause_seconds: float = 0.0
 
@@ -143,7 +144,6 @@ class World:
         config = self.config
         self.activity = Activity(trio.current_time)
         self.learner_busy = self.activity.busy["learner"]
-        self.samplers_clock = StoppableClock()
         self.finished = RisingValue()
         self.inbox, inbox = trio.open_memory_channel(1000)
         versions, self.versions = trio.open_memory_channel(1000)

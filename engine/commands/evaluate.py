@@ -23,12 +23,12 @@ from engine.model.folder import locate
 from engine.model.shape import Shape
 from engine.model.tokenizer import Tokenizer
 from engine.node.driver import check_driver
-from engine.node.gpus import usable_gpus
+from engine.node.gpus import Gpu, usable_gpus
 from engine.node.memory_plan import GpuMemory, cpu_plan
 from engine.node.placement import Placement, place
 from engine.node.precision import settle_precision
 from engine.node.restarts import Restarts
-from engine.sampling.backend import check_sglang, has_sglang, settle_backend
+from engine.sampling.backend import settle_backend_here
 from engine.sampling.launch import open_sampler
 from engine.store.database import is_run
 from engine.store.run import RunLike, open_run
@@ -71,10 +71,13 @@ def evaluate(
     entries = [suites] if isinstance(suites, str) else suites
     loaded = [load_suite(entry, config.evaluation.limit) for entry in entries]
     ready = [read_answers(Path(answers), suite) for suite in loaded] if answers else None
-    if model is not None or baseline is not None:
-        config = _with_backend(config)
+    # Read once: a sampler that has just been ended may hold its memory a little longer.
+    gpus = usable_gpus(config) if model is not None or baseline is not None else []
+    if gpus and not config.sampler.urls:
+        check_driver(gpus)
+    config = settle_backend_here(replace(config, placement="split"), gpus)
     sources = {os.fspath(name): _locate(name) for name in (model, baseline) if name is not None}
-    config = _with_precision(config, list(sources.values()))
+    config = _with_precision(config, list(sources.values()), gpus)
 
     def ask(name: RunLike) -> list[Answers]:
         source = sources[os.fspath(name)]
@@ -82,7 +85,7 @@ def evaluate(
         folder.mkdir(parents=True, exist_ok=True)
         if on_folder:
             on_folder(os.fspath(name), folder)
-        return run_in_thread(partial(_ask, config, source, loaded, folder))
+        return run_in_thread(partial(_ask, config, source, loaded, folder, gpus))
 
     ours = ask(model) if model is not None else ready
     assert ours is not None
@@ -105,18 +108,6 @@ def _config(model: RunLike | None, overrides: Overrides, samples: int | None, li
     return config_file.build(settings, chosen)
 
 
-def _with_backend(config: Config) -> Config:
-    """The config with its sampler settled. Raises if this machine could not start it."""
-    gpus = usable_gpus(config)
-    config = settle_backend(
-        replace(config, placement="split"), on_gpus=bool(gpus), installed=has_sglang(config)
-    )
-    if gpus and not config.sampler.urls:
-        check_driver(gpus)
-    check_sglang(config, on_gpus=bool(gpus))
-    return config
-
-
 def _locate(name: RunLike) -> ModelSource:
     if is_run(Path(name).expanduser()):
         return locate(str(open_run(name).model))
@@ -128,11 +119,11 @@ def _weights(source: ModelSource) -> Path:
     return Path(source.adapter or source.folder)
 
 
-def _with_precision(config: Config, sources: Sequence[ModelSource]) -> Config:
+def _with_precision(config: Config, sources: Sequence[ModelSource], gpus: Sequence[Gpu]) -> Config:
     """The config with one precision for all the models, so that a gain owes nothing to a change of it."""
     if config.precision == "auto" and any(holds_float32(_weights(source)) for source in sources):
         return replace(config, precision="float32")  # Rounding would lose much of what was learned.
-    return settle_precision(config, usable_gpus(config))
+    return settle_precision(config, gpus)
 
 
 def _folder_name(name: RunLike, source: ModelSource, config: Config) -> str:
@@ -159,14 +150,14 @@ def _folder_name(name: RunLike, source: ModelSource, config: Config) -> str:
 
 
 async def _ask(
-    config: Config, source: ModelSource, suites: Sequence[LoadedSuite], folder: Path
+    config: Config, source: ModelSource, suites: Sequence[LoadedSuite], folder: Path, gpus: Sequence[Gpu]
 ) -> list[Answers]:
     """Starts a sampler for the model, and gets its answers to each suite."""
     model = Path(source.folder)
     adapter = read_adapter(_weights(source))
     config = replace(config, learner=replace(config.learner, lora_rank=adapter.rank if adapter else 0))
     shape = Shape.read(model)
-    placement, budget = _place_samplers(config, shape)
+    placement, budget = _place_samplers(config, shape, gpus)
     tokenizer = Tokenizer(model, config.selfplay.chat)
     activity = Activity()
     activity.stage = "evaluating"
@@ -193,20 +184,24 @@ async def _ask(
     return answers
 
 
-def _place_samplers(config: Config, shape: Shape) -> tuple[Placement, SamplerBudget]:
-    """Gives samplers the whole node."""
-    gpus = usable_gpus(config)
-    placement = place(config, ranks=0, gpus=[gpu.id for gpu in gpus], cores=usable_cores())
-    if not (gpus and placement.samplers):
-        return placement, cpu_plan(config, shape).sampler
-    memory = GpuMemory(config, shape, placement)
-    free = min(gpu.free for gpu in gpus)
-    if memory.least() > free:
+def _place_samplers(config: Config, shape: Shape, gpus: Sequence[Gpu]) -> tuple[Placement, SamplerBudget]:
+    """Gives samplers each of the GPUs that has room for one, or else all the cores."""
+
+    def place_on(chosen: Sequence[Gpu]) -> Placement:
+        return place(config, ranks=0, gpus=[gpu.id for gpu in chosen], cores=usable_cores())
+
+    if not gpus or config.sampler.urls:
+        return place_on(gpus), cpu_plan(config, shape).sampler
+    needed = GpuMemory(config, shape, place_on(gpus)).least()
+    with_room = [gpu for gpu in gpus if gpu.free >= needed]
+    if not with_room:
         raise AzrError(
-            f"Sampling from this model needs {memory.least() / 1e9:.1f} GB on each GPU, and {free / 1e9:.1f} "
-            "are free. With SGLang, raise sampler.tensor_parallel."
+            f"Sampling from this model needs {needed / 1e9:.1f} GB free on a GPU, and the most is "
+            f"{max(gpu.free for gpu in gpus) / 1e9:.1f}. Lower selfplay.max_response_tokens or, with SGLang, "
+            "raise sampler.tensor_parallel."
         )
-    return placement, memory.plan(free).sampler
+    placement = place_on(with_room)
+    return placement, GpuMemory(config, shape, placement).plan(min(gpu.free for gpu in with_room)).sampler
 
 
 async def _score(

@@ -106,6 +106,8 @@ def _run(setup: RunSetup, directory: RunDir, path: Path, verbose: bool, stop: th
             placement=repr(setup.node.placement),
             memory=repr(setup.node.memory),
         )
+        if finding := setup.node.findings.get("sglang"):
+            log.warning("the built-in sampler is far slower on GPUs", sglang=finding)
         if origin := Run(directory.path).origin:
             log.info("started from", run=origin.run, steps=origin.steps)
         if directory.changes:

@@ -34,8 +34,9 @@ def check_driver(gpus: Sequence[Gpu]) -> str:
             f"This build of torch has no CUDA. Install one that suits driver {driver} (CUDA {max(_NEEDS)} "
             f'needs {_NEEDS[max(_NEEDS)].driver} or later), or set device = "cpu".'
         )
-    needs = _NEEDS[min(int(cuda.partition(".")[0]), max(_NEEDS))]
-    if int(driver.partition(".")[0]) < needs.driver:
+    major = int(cuda.partition(".")[0])
+    needs = _NEEDS[min(major, max(_NEEDS))]
+    if int(driver.partition(".")[0]) < needs.driver and not _is_bridged_to(major):
         raise AzrError(
             f"torch is built for CUDA {cuda}, which needs driver {needs.driver} or later, and this node has "
             f"{driver}. Update the driver, or {_OTHER_BUILD}."
@@ -55,6 +56,14 @@ def torch_cuda() -> str | None:
     assert package and package.origin
     cuda: str | None = runpy.run_path(str(Path(package.origin).with_name("version.py")))["cuda"]
     return cuda
+
+
+def _is_bridged_to(major: int) -> bool:
+    """Whether NVIDIA's compatibility package lets an older driver run this version of CUDA."""
+    try:
+        return bool(pynvml.nvmlSystemGetCudaDriverVersion_v2() >= 1000 * major)
+    except pynvml.NVMLError:
+        return False
 
 
 def _dotted(capability: tuple[int, int]) -> str:

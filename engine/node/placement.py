@@ -116,6 +116,7 @@ def _sampler_count(config: Config, gpus: Sequence[str]) -> int:
         raise AzrError(
             f"{count} SGLang servers of {width} GPUs each do not fit on the {len(gpus)} that are left for "
             "them. Lower sampler.servers, sampler.tensor_parallel or learner.ranks."
+            + ("" if config.takes_turns else ' With placement = "turns", servers may have every GPU.')
         )
     if settings.sync == "broadcast":
         raise AzrError(

@@ -34,19 +34,18 @@ class SamplerMemory:
         self._shape = shape
         self._width = config.sampler.tensor_parallel or 1
         self._builtin = config.sampler.backend == "builtin"
+        self._least_tokens = play.longest + _LEAST_RUNNING  # SGLang keeps a few slots for itself.
         if self._builtin:
-            # It reserves a request's full length, and holds its cache twice while that grows.
+            # It reserves a sample's full length, and holds its cache twice while that grows.
             self._token_bytes = 2 * _builtin_token_bytes(shape)
-            self._least_tokens = play.max_prompt_tokens + play.probes * play.max_response_tokens
-            self._most_running = max(config.sampler.max_running, play.probes, config.evaluation.samples)
+            self._most_running = config.sampler.max_running
         else:
             open_samples = (config.max_lag + 1) * len(play.kinds) * play.batch_size * play.probes
             self._token_bytes = token_bytes(shape, config, self._width) / self._width
-            self._least_tokens = play.longest + _LEAST_RUNNING  # SGLang keeps a few slots for itself.
             self._most_running = min(_MOST_RUNNING, max(_DECENT_RUNNING, open_samples // samplers))
 
     def least(self, prefill_tokens: int) -> float:
-        """The bytes with which the longest request can still finish."""
+        """The bytes with which the longest sample can still finish."""
         return self._total(self._least_tokens, _LEAST_RUNNING, prefill_tokens)
 
     def decent(self, prefill_tokens: int) -> float:
@@ -69,7 +68,7 @@ class SamplerMemory:
         running = _LEAST_RUNNING * max(1, int(running / _LEAST_RUNNING))
 
         tokens = (spare - running * self._row_bytes()) / self._token_bytes
-        tokens = min(tokens, max(self._most_running * longest, self._shape.context))
+        tokens = min(tokens, max(self._most_running * longest, self._shape.context))  # More would stay empty.
         if self._builtin:
             running = min(running, self._config.sampler.max_running)
             if self._config.sampler.cache_gb:

@@ -36,8 +36,8 @@ def learn_from(run: Run, hardware: Hardware) -> tuple[Hardware, Workload]:
     seconds = fmean(step.seconds for step in steps)
     learning = fmean(step.learner_seconds for step in steps)
     sampling = fmean(step.busy_seconds["sampler"] for step in steps)
-    syncs = [step.sync_seconds for step in steps]
-    node.sync_seconds = max(syncs) if past.takes_turns else fmean(syncs)  # A turn may hide part of one.
+    if not (past.takes_turns and node.gpus):  # There, the learner's turns hide how long a sync takes.
+        node.sync_seconds = fmean(step.sync_seconds for step in steps)
     if not past.takes_turns:
         node.busy = Sides(learner=min(1, learning / seconds), sampler=min(1, sampling / seconds))
     if not node.gpus:

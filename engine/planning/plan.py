@@ -1,6 +1,6 @@
 """`azr plan`: the best way to share a node, what limits it, and what other settings would buy."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from msgspec import Struct
@@ -9,14 +9,14 @@ from msgspec.structs import replace
 from engine.config import Config
 from engine.errors import AzrError
 from engine.model.folder import fetch_shape
-from engine.node.gpus import usable_gpus
+from engine.node.gpus import Gpu, usable_gpus
 from engine.planning.choice import weigh_layouts
 from engine.planning.costs import LEARNER_MFU, Hardware
 from engine.planning.hardware import named_node, this_node
 from engine.planning.past import learn_from
 from engine.planning.simulation import Prediction, Simulation
 from engine.planning.workload import Workload
-from engine.sampling.backend import has_sglang, settle_backend
+from engine.sampling.backend import NO_BFLOAT16, NO_GPU, settle_backend, sglang_obstacle
 from engine.store.run import Run
 from engine.support.files import read_json_lines
 
@@ -65,8 +65,9 @@ def make_plan(
         basis = "CPU"
     else:
         hardware, basis = named_node(shape, visible, gpus, card, memory_gb)
-    installed = has_sglang(config) or not visible or bool(card)  # Another node is taken to have it.
-    config = settle_backend(config, on_gpus=bool(hardware.gpus), installed=installed)
+    config = _with_backend(config, hardware, [] if card else visible)
+    if hardware.gpus and config.sampler.backend == "builtin":
+        basis += ", on the built-in sampler"
     if config.precision == "auto" and like and not hardware.gpus:
         config = replace(config, precision=like.config.dtype)
     elif config.precision == "auto" and not hardware.card.has_bfloat16:
@@ -84,6 +85,15 @@ def make_plan(
     return _plan(config, hardware, workload, basis)
 
 
+def _with_backend(config: Config, hardware: Hardware, visible: Sequence[Gpu]) -> Config:
+    """The config with the sampler that a run would get. Another node is taken to have SGLang installed."""
+    if not hardware.gpus:
+        return settle_backend(config, NO_GPU)
+    if hardware.card.has_bfloat16:
+        return settle_backend(config, sglang_obstacle(config, visible) if visible else None)
+    return settle_backend(replace(config, sampler=replace(config.sampler, backend="auto")), NO_BFLOAT16)
+
+
 def _plan(asked: Config, hardware: Hardware, workload: Workload, basis: str) -> Plan:
     def simulate(variant: Config) -> Prediction:
         return Simulation(variant, hardware, workload).run()
@@ -96,6 +106,7 @@ def _plan(asked: Config, hardware: Hardware, workload: Workload, basis: str) -> 
     if best.learner_busy < 1 / WORTHWHILE and 2 * play.solver_samples <= play.probes:
         doubled = replace(play, solver_samples=2 * play.solver_samples)
         more_samples = simulate(replace(config, selfplay=doubled))
+    more_lag = [replace(config, max_lag=config.max_lag + more) for more in (1, 2)]  # It takes more adapters.
     return Plan(
         basis=basis,
         steps=config.steps,
@@ -104,7 +115,9 @@ def _plan(asked: Config, hardware: Hardware, workload: Workload, basis: str) -> 
         useful_share=best.useful_share,
         limit=best.limit,
         splits=[entry.prediction for entry in weighed],
-        lags=[simulate(replace(config, max_lag=config.max_lag + more)) for more in (1, 2)],
+        lags=[
+            simulate(lagged) for lagged in more_lag if hardware.least_memory(lagged) <= hardware.card.memory
+        ],
         more_samples=more_samples,
         options={change: simulate(variant) for change, variant in _options(config, hardware)},
         rank_gb={part: size / 1e9 for part, size in memory.rank_parts.items()},

@@ -11,6 +11,7 @@ import trio
 
 from engine.messages import Completion, Request, Weights
 from engine.planning.costs import ServerCosts
+from engine.sampling.builtin.pieces import pieces
 
 
 @dataclass(order=True)
@@ -71,13 +72,21 @@ class ModelServer:
         return True
 
     async def sample(self, request: Request) -> list[Completion]:
+        costs = self._costs
         lengths = self._lengths(request)
-        reserved = [request.max_tokens] * request.n if self._costs.reserves_limit else lengths
-        job = _QueuedRequest(request.step, next(self._numbers), len(request.prompt), lengths, reserved)
-        heapq.heappush(self._waiting, job)
+        parts = pieces(request, costs.cache_tokens, costs.max_running) if costs.reserves_limit else [request]
+        jobs = []
+        for part in parts:
+            own = lengths[part.first : part.first + part.n]
+            reserved = [part.max_tokens] * part.n if costs.reserves_limit else own
+            jobs.append(_QueuedRequest(part.step, next(self._numbers), len(part.prompt), own, reserved))
+            heapq.heappush(self._waiting, jobs[-1])
         self._wake.set()
-        await job.done.wait()
-        return [Completion(range(n), logprobs=[], versions=[job.version], truncated=False) for n in lengths]
+        for job in jobs:
+            await job.done.wait()
+        return [
+            Completion(range(n), logprobs=[], versions=[jobs[0].version], truncated=False) for n in lengths
+        ]
 
     async def load(self, weights: Weights) -> float:
         self._loading.append((weights.version, loaded := trio.Event()))

@@ -19,7 +19,7 @@ from engine.planning.choice import settle_layout
 from engine.planning.costs import Hardware
 from engine.planning.hardware import this_node
 from engine.planning.layouts import layouts
-from engine.sampling.backend import check_sglang, has_sglang, settle_backend
+from engine.sampling.backend import compilers, settle_backend_here, sglang_obstacle
 
 _NOTABLE_BYTES = 1e9  # that other programs hold of a GPU
 
@@ -35,19 +35,19 @@ class Node:
     peak_flops: float | None  # of all the learner's GPUs, if their datasheet is known
     snapshots_in_memory: bool
     disk_bytes: int  # the most that the run's weights take up
-    findings: dict[str, str]  # on the driver and the compilers, where the run needs them
+    findings: dict[str, str]  # on a GPU's driver, and on SGLang or its compilers
 
 
 def fit_to_node(config: Config) -> tuple[Config, Node]:
     """The config with its sampler, its precision and its layout settled, and what it then gets."""
     gpus = usable_gpus(config)
-    config = settle_backend(config, on_gpus=bool(gpus), installed=has_sglang(config))
-    config = settle_precision(config, gpus)
-    findings = {}
-    if gpus:
-        findings["driver"] = check_driver(gpus)
-    if compilers := check_sglang(config, on_gpus=bool(gpus)):
-        findings["compiler"] = compilers
+    findings = {"driver": check_driver(gpus)} if gpus else {}
+    was_auto = config.sampler.backend == "auto"
+    config = settle_precision(settle_backend_here(config, gpus), gpus)
+    if gpus and config.sampler.backend == "builtin" and was_auto:
+        findings["sglang"] = f"not used: {sglang_obstacle(config, gpus)}"
+    elif gpus and config.sampler.backend == "sglang" and not config.sampler.urls:
+        findings["compiler"] = " and ".join(map(str, compilers()))
 
     shape = fetch_shape(config.model)
     used = _gpus_in_use(config, shape, gpus)

@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -10,59 +11,55 @@ from msgspec.structs import replace
 from engine.config import Config
 from engine.config_file import check_patience
 from engine.errors import AzrError
+from engine.node.gpus import Gpu
+
+NO_GPU = "there is no GPU"
+NO_BFLOAT16 = "SGLang computes in float16 on a GPU that has no bfloat16, and the learner does not"
 
 
-def has_sglang(config: Config) -> bool:
-    return bool(config.sampler.python or importlib.util.find_spec("sglang"))
-
-
-def settle_backend(config: Config, *, on_gpus: bool, installed: bool) -> Config:
-    """The config, with `auto` replaced by its choice. `installed` says whether SGLang is."""
+def settle_backend(config: Config, obstacle: str | None) -> Config:
+    """The config, with `auto` replaced by its choice. `obstacle` is any reason not to start SGLang."""
     settings = config.sampler
     if settings.backend != "auto":
         return config
-    if settings.urls or (on_gpus and installed):
+    if settings.urls or not obstacle:
         check_patience(config)
         return replace(config, sampler=replace(settings, backend="sglang"))
     if settings.sglang_keys:
-        cause = "it is not installed" if on_gpus else "there is no GPU"
         raise AzrError(
-            f"sampler.{settings.sglang_keys[0]} is for SGLang, which is not used because {cause}. "
+            f"sampler.{settings.sglang_keys[0]} is for SGLang, which is not used because {obstacle}. "
             'Set sampler.backend = "sglang", or remove it.'
         )
     return replace(config, sampler=replace(settings, backend="builtin"))
 
 
-def check_sglang(config: Config, *, on_gpus: bool) -> str | None:
-    """Raises unless azr could start the servers that the config asks for. Names any compilers they need."""
-    if config.sampler.backend != "sglang" or config.sampler.urls:
-        return None
-    compilers = _check_compilers() if on_gpus else None
-    if not has_sglang(config):
-        raise AzrError(
-            "SGLang is not installed. Install azr[sglang], set sampler.python to a Python that has it, or "
-            'set sampler.backend = "builtin".'
-        )
-    return compilers
+def settle_backend_here(config: Config, gpus: Sequence[Gpu]) -> Config:
+    """The config with its sampler settled. Raises if it asks for servers that could not start here."""
+    obstacle = sglang_obstacle(config, gpus)
+    if obstacle and config.sampler.backend == "sglang" and not config.sampler.urls:
+        raise AzrError(f'Cannot start SGLang: {obstacle}. sampler.backend = "builtin" does without it.')
+    return settle_backend(config, obstacle if gpus else NO_GPU)
 
 
-def _check_compilers() -> str:
-    """Looks for them where SGLang does."""
+def sglang_obstacle(config: Config, gpus: Sequence[Gpu]) -> str | None:
+    """Why azr could not start SGLang on these GPUs, or on the CPU, if there is a reason."""
+    if not all(gpu.has_bfloat16 for gpu in gpus):
+        return NO_BFLOAT16
+    installed = config.sampler.python or importlib.util.find_spec("sglang")
+    obstacles = [] if installed else ["it is not installed (install azr[sglang], or set sampler.python)"]
+    nvcc, host_compiler = compilers()
+    if gpus and not nvcc:
+        obstacles.append("it compiles kernels, and nvcc was not found (install CUDA, and set CUDA_HOME)")
+    if gpus and not host_compiler:
+        obstacles.append("it compiles kernels, and c++ was not found (install g++, or set CXX)")
+    return "; ".join(obstacles) or None
+
+
+def compilers() -> tuple[str | None, str | None]:
+    """The paths of nvcc and of the C++ compiler, where SGLang looks for them."""
     home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
     if home:
-        nvcc = shutil.which(Path(home) / "bin/nvcc")
+        nvcc = shutil.which(str(Path(home) / "bin/nvcc"))
     else:
         nvcc = shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
-    if not nvcc:
-        raise AzrError(
-            "SGLang compiles kernels as it starts, and nvcc was not found. Install the CUDA toolkit and set "
-            'CUDA_HOME to its folder (pip\'s nvcc will not do), or set sampler.backend = "builtin".'
-        )
-    wanted = os.environ.get("CXX", "c++")
-    host_compiler = shutil.which(wanted)
-    if not host_compiler:
-        raise AzrError(
-            f"SGLang compiles kernels as it starts, and the compiler {wanted} was not found. Install g++, "
-            'or set sampler.backend = "builtin".'
-        )
-    return f"{nvcc} and {host_compiler}"
+    return nvcc, shutil.which(os.environ.get("CXX", "c++"))

@@ -21,6 +21,7 @@ def node(monkeypatch, tmp_path):
         calls = {
             "nvmlInit": lambda: None,
             "nvmlSystemGetDriverVersion": lambda: version,
+            "nvmlSystemGetCudaDriverVersion_v2": lambda: 13000 if version >= "580" else 12040,
             "nvmlDeviceGetCount": lambda: count,
             "nvmlDeviceGetHandleByIndex": by_index,
             "nvmlDeviceGetHandleByUUID": lambda uuid: by_index(int(uuid.removeprefix("GPU-"))),

@@ -8,8 +8,10 @@ import pytest
 import torch
 
 import azr
+from engine.commands.evaluate import _place_samplers
 from engine.config_file import load
 from engine.errors import AzrError
+from engine.model.shape import QWEN
 from engine.node import driver
 from engine.node.cards import card_name
 from engine.node.gpus import visible_gpus
@@ -102,11 +104,14 @@ def test_doctor_refuses_sglang_without_its_compilers_before_any_download(node, t
     with pytest.raises(AzrError) as refusal:
         azr.doctor("paper", tmp_path / "run", SGLANG)
     assert f"{missing} was not found" in str(refusal.value)
-    assert "compiler" not in fit("sampler.backend=builtin placement=turns")[1].findings
+    assert missing in fit("sampler.backend=auto placement=turns")[1].findings["sglang"]
 
 
 def test_an_older_build_of_torch_suits_an_older_driver_and_a_cpu_build_none(node, monkeypatch):
     node(1, version="550.54.15")
+    with monkeypatch.context() as bridged:
+        bridged.setattr(pynvml, "nvmlSystemGetCudaDriverVersion_v2", lambda: 13000)
+        assert "CUDA 13.0" in fit("learner.lora_rank=16")[1].findings["driver"]
     monkeypatch.setattr(driver, "torch_cuda", lambda: "12.6")
     assert fit("learner.lora_rank=16")[1].findings["driver"] == "550.54.15, for torch on CUDA 12.6"
     monkeypatch.setattr(driver, "torch_cuda", lambda: None)
@@ -197,9 +202,24 @@ def test_a_server_is_held_to_the_memory_plan_and_has_a_graph_for_every_batch(nod
     assert value("--cuda-graph-max-bs-decode") == value("--max-running-requests") > 450
 
 
-def test_without_bfloat16_a_server_computes_in_float32(node):
+def test_without_bfloat16_sglang_is_not_started(node):
     node(1, name="Tesla T4", gb=200, capability=(7, 5))
-    assert "--dtype float32" in " ".join(flags_of("learner.lora_rank=16")[0])
+    with pytest.raises(AzrError, match="computes in float16"):
+        fit("learner.lora_rank=16")
+    config, fitted = fit("learner.lora_rank=16 sampler.backend=auto")
+    assert (config.sampler.backend, config.dtype) == ("builtin", "float32")
+    assert "no bfloat16" in fitted.findings["sglang"]
+
+
+@pytest.mark.parametrize("backend", ["builtin", "sglang"])
+def test_an_evaluation_takes_the_gpus_that_have_room(node, backend):
+    node(3, gb=32, free={1: 3})
+    config = load("paper", {"sampler.backend": backend, "evaluation.samples": 64})
+    placement, budget = _place_samplers(config, QWEN["7B"], visible_gpus())
+    assert spelled(placement) == (["0", "2"], "")
+    assert budget.limit < 32e9
+    with pytest.raises(AzrError, match="the most is 32"):
+        _place_samplers(config, QWEN["14B"], visible_gpus())
 
 
 def test_servers_ports_are_distinct_and_out_of_the_way():

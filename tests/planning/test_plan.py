@@ -160,6 +160,7 @@ def test_train_follows_the_plan():
         ({"card": "A100", "memory": 40}, "1 x A100 of 40 GB"),
         ({"card": "Mine", "memory": 20}, "1 x Mine of 20 GB, taken to be as fast as an A100"),
         ({"memory": 20}, "1 x GPU of 20 GB"),
+        ({"card": "T4", "memory": 32}, "1 x T4 of 32 GB, on the built-in sampler"),
     ],
 )
 def test_one_gpu_of_any_card_is_planned_for(options, basis):
@@ -168,6 +169,13 @@ def test_one_gpu_of_any_card_is_planned_for(options, basis):
     assert plan.basis.startswith(basis)
     assert plan.placement == "turns"
     assert 0 < plan.useful_share < 1
+
+
+def test_no_lag_is_advised_whose_adapters_would_not_fit():
+    config, hardware = case("7B", "H100", 1, "learner.lora_rank=128", "selfplay.batch_size=2")
+    least = hardware.least_memory(with_layout(config, "turns", ranks=1))
+    chosen = {"learner.lora_rank": 128, "selfplay.batch_size": 2}
+    assert azr.plan("paper", chosen, gpus=1, memory=least / 1e9 + 0.1).lags == []
 
 
 def test_an_unknown_card_needs_its_memory():

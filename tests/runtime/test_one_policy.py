@@ -141,4 +141,4 @@ def test_auto_follows_the_cap_on_the_cpus_instructions(monkeypatch):
     monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")
     assert fastest_precision([]) == "float32"
     assert fastest_precision([Gpu("0", "H100", 1, None)]) == "bfloat16"
-    assert fastest_precision([Gpu("0", "T4", 1, None, has_bfloat16=False)]) == "float32"
+    assert fastest_precision([Gpu("0", "T4", 1, 1, capability=(7, 5))]) == "float32"

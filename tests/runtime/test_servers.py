@@ -69,6 +69,7 @@ def test_a_restarted_server_gets_the_current_adapter(lottery, sampler_options, t
     assert_whole(tmp_path, len(open_run(tmp_path).steps()))
 
 
+@pytest.mark.soak
 async def test_runs_attach_to_a_server_with_a_key_and_leave_it_serving(
     azr, lottery, tiny, sglang_python, tmp_path, monkeypatch
 ):

@@ -11,6 +11,7 @@ from engine.model.shape import Shape
 from engine.model.tokenizer import Tokenizer
 from engine.node.sampler_memory import cpu_budget
 from engine.sampling.builtin.decoder import Decoder, draw
+from engine.sampling.builtin.pieces import pieces
 from tests.tiny import ARCHITECTURES, gap, plain_model
 
 
@@ -86,3 +87,21 @@ def test_draws_follow_the_distribution_and_never_take_an_impossible_token():
 def test_logits_that_are_not_finite_are_an_error_and_not_a_sample():
     with pytest.raises(AzrError, match="not finite"):
         draw(torch.tensor([[0.0, torch.nan]]), [1.0], [0.5])
+
+
+@pytest.mark.parametrize(
+    ("cache", "running", "sizes"), [(1000, 99, [5]), (30, 99, [2, 2, 1]), (1, 3, [1] * 5)]
+)
+def test_the_pieces_of_a_request_fit_and_give_its_samples(tiny, cache, running, sizes):
+    request = Request(prompt=list(range(10)), n=5, max_tokens=8, seed=3)
+    decoder = make_decoder(tiny, torch.float32)
+
+    def tokens(part):
+        decoder.submit(0, part)
+        while not (replies := decoder.advance()):
+            pass
+        return [sample.tokens for sample in replies[0][1]]
+
+    parts = pieces(request, cache, running)
+    assert [part.n for part in parts] == sizes
+    assert [sample for part in parts for sample in tokens(part)] == tokens(request)

@@ -16,6 +16,7 @@ from engine.errors import AzrError
 from engine.messages import CheckText, Request, Weights
 from engine.node.restarts import Restarts
 from engine.sampling.sglang import http
+from engine.sampling.sglang.checksums import CheckedPush
 from engine.sampling.sglang.fleet import Fleet, Member
 from engine.sampling.sglang.server import SglangServer
 from engine.support.activity import Activity
@@ -250,6 +251,19 @@ async def test_priorities_keep_older_steps_first_in_a_few_values(autojump_clock,
             for step in (-1, version, version + 1, version + 2):
                 await fleet.sample(replace(REQUEST, step=step))
     assert [body["priority"] for body in server.bodies] == [1, 0, -1, -2] * 36
+
+
+async def test_a_stop_during_the_first_push_leaves_no_server_scrambled(autojump_clock):
+    calls = []
+
+    async def post(route, action="transfer", **_):
+        calls.append(action)
+        await trio.sleep(1)
+        return b'{"ranks": [{"checksums": {"weight": "1"}}]}'
+
+    with trio.move_on_after(2.5):
+        await CheckedPush(SimpleNamespace(post=post)).push(Weights(0, "", {"weight": 1}), post)
+    assert calls == ["transfer", "checksum", "reset_tensors", "transfer"]
 
 
 async def test_each_route_gets_its_key(autojump_clock, fleet_of, monkeypatch):

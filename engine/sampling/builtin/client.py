@@ -3,7 +3,7 @@
 import math
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 
 import trio
@@ -13,6 +13,7 @@ from engine.messages import Completion, Pause, Request, Resume, SamplerBudget, S
 from engine.node.children import Children, python_module
 from engine.node.link import ChildLink
 from engine.node.placement import Devices, allocator_env
+from engine.sampling.builtin.pieces import pieces
 from engine.support.concurrency import background, each
 
 # Each message carries a ticket, and its reply the same one. The reply to `Weights` is their mismatch.
@@ -55,10 +56,15 @@ class _SamplerProcess:
 class BuiltinSampler:
     """A `Sampler` over one process for each GPU, or one for the CPU."""
 
-    def __init__(self, processes: Sequence[_SamplerProcess]) -> None:
+    def __init__(self, processes: Sequence[_SamplerProcess], budget: SamplerBudget) -> None:
         self._processes = processes
+        self._budget = budget
 
     async def sample(self, request: Request) -> list[Completion]:
+        parts = pieces(request, self._budget.cache_tokens, self._budget.max_running)
+        return list(chain(*await each(self._sample_piece, parts)))
+
+    async def _sample_piece(self, request: Request) -> list[Completion]:
         process = min(self._processes, key=lambda process: process.open_samples)
         process.open_samples += request.n
         try:
@@ -99,4 +105,4 @@ async def open_builtin(
             nursery.start_soon(process.speak)
             nursery.start_soon(process.listen)
             processes.append(process)
-        yield BuiltinSampler(processes)
+        yield BuiltinSampler(processes, budget)

@@ -146,7 +146,9 @@ class Decoder:
                 sampled: list[int] = []
                 completion = Completion(sampled, logprobs=[], versions=[], truncated=False)
                 job.completions.append(completion)
-                rows.append(_Row(job, completion, sampled, Random(f"{job.request.seed}/{index}")))
+                rows.append(
+                    _Row(job, completion, sampled, Random(f"{job.request.seed}/{job.request.first + index}"))
+                )
                 last_tokens.append(end - 1)
         hidden_TE = self._run(tokens, positions, cache.prefill(self._prompts, lengths))
         self._jobs += jobs

@@ -4,8 +4,10 @@ Its checksums depend on its device and its sharding, so they are only compared w
 """
 
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
 import msgspec
+import trio
 
 from engine.errors import AzrError
 from engine.messages import Weights
@@ -19,6 +21,7 @@ _FUSED = {
     ".gate_proj.": ".gate_up_proj.",
     ".up_proj.": ".gate_up_proj.",
 }
+_RESTORE_SECONDS = 30
 Transfer = Callable[[Weights], Awaitable[object]]
 _Checksums = dict[str, list[str]]  # by tensor, from each of the server's ranks
 
@@ -44,8 +47,7 @@ class CheckedPush:
         elif theirs:
             # What it held is unknown. So it scrambles the tensors, and a second push must restore them.
             others = sorted(checksums.keys() - theirs.values())
-            await self._client.post("weights_checker", action="reset_tensors", skip_tensor_list=others)
-            await transfer(weights)
+            await self._scramble_and_restore(weights, transfer, spared=others)
             restored = await self._read()
             ignored = [name for name in theirs if restored[theirs[name]] != checksums[theirs[name]]]
         else:
@@ -53,6 +55,16 @@ class CheckedPush:
         self._refuse(weights, ignored)
         self._fingerprints = weights.fingerprints
         self._checksums = checksums
+
+    async def _scramble_and_restore(self, weights: Weights, transfer: Transfer, spared: list[str]) -> None:
+        try:
+            await self._client.post("weights_checker", action="reset_tensors", skip_tensor_list=spared)
+            await transfer(weights)
+        except trio.Cancelled:
+            # The server may be someone else's, so it is not left scrambled.
+            with trio.move_on_after(_RESTORE_SECONDS, shield=True), suppress(AzrError):
+                await transfer(weights)
+            raise
 
     async def _read(self) -> _Checksums:
         reply = msgspec.json.decode(await self._client.post("weights_checker", action="checksum"))

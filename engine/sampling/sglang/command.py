@@ -1,10 +1,11 @@
 """Starts one SGLang server, with the flags and the environment that a run needs."""
 
 import os
-import random
+import secrets
 import socket
 import sys
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
 from engine.config import Config
@@ -63,7 +64,8 @@ def _python(config: Config) -> Path:
 
 def _free_port() -> int:
     """A port that nothing listens on, and that no other server of this process was given."""
-    for port in random.SystemRandom().sample(_PORTS, len(_PORTS)):
+    start = secrets.randbelow(len(_PORTS))  # so that two runs on a node seldom want the same
+    for port in chain(_PORTS[start:], _PORTS[:start]):
         if port not in _ports_given:
             with suppress(OSError), socket.create_server(("127.0.0.1", port)):
                 _ports_given.add(port)
