@@ -140,5 +140,5 @@ def test_a_sampler_that_rounds_the_learners_weights_stops_a_lagged_run(azr, lott
 def test_auto_follows_the_cap_on_the_cpus_instructions(monkeypatch):
     monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")
     assert fastest_precision([]) == "float32"
-    assert fastest_precision([Gpu("0", "H100", 1, None)]) == "bfloat16"
+    assert fastest_precision([Gpu("0", "H100", 1, 1)]) == "bfloat16"
     assert fastest_precision([Gpu("0", "T4", 1, 1, capability=(7, 5))]) == "float32"
