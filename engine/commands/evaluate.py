@@ -71,11 +71,12 @@ def evaluate(
     entries = [suites] if isinstance(suites, str) else suites
     loaded = [load_suite(entry, config.evaluation.limit) for entry in entries]
     ready = [read_answers(Path(answers), suite) for suite in loaded] if answers else None
-    # Read once: a sampler that has just been ended may hold its memory a little longer.
-    gpus = usable_gpus(config) if model is not None or baseline is not None else []
-    if gpus and not config.sampler.urls:
-        check_driver(gpus)
-    config = settle_backend_here(replace(config, placement="split"), gpus)
+    gpus = []
+    if model is not None or baseline is not None:
+        gpus = usable_gpus(config)  # Once: a sampler that has just ended may hold its memory a little longer.
+        if gpus and not config.sampler.urls:
+            check_driver(gpus)
+        config = settle_backend_here(replace(config, placement="split"), gpus)
     sources = {os.fspath(name): _locate(name) for name in (model, baseline) if name is not None}
     config = _with_precision(config, list(sources.values()), gpus)
 
