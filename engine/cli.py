@@ -161,11 +161,11 @@ def evaluate(
     overrides: Overrides = (),
     as_json: AsJson = False,
 ) -> None:
-    """Score a model, a run or ready answers on the paper's benchmarks.
+    """Score a model, a run or ready answers on the paper's benchmarks, or on your own tasks.
 
     Args:
         model: A Hugging Face id, a model or adapter folder, or a run's directory.
-        suite: NAME, or NAME=FILE to read the problems from a file. May be repeated.
+        suite: NAME, or NAME=FILE to read the problems from a file; tasks=FILE for your own. May be repeated.
         answers: JSON Lines of id and answer, to score in place of a model's.
         baseline: Another model or run to compare with.
         samples: Answers to each problem, for pass@k. By default one, greedy.

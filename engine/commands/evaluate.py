@@ -16,7 +16,8 @@ from engine.errors import AzrError
 from engine.evaluation.answers import Answerer, Answers, read_answers
 from engine.evaluation.result import SuiteScore
 from engine.evaluation.scores import averages, grade_suite
-from engine.evaluation.suites import LoadedSuite, load_suite
+from engine.evaluation.suite import LoadedSuite
+from engine.evaluation.suites import load_suites, names_tasks
 from engine.messages import ModelSource, SamplerBudget, Weights
 from engine.model.files import holds_float32, read_adapter
 from engine.model.folder import locate
@@ -30,12 +31,17 @@ from engine.node.precision import settle_precision
 from engine.node.restarts import Restarts
 from engine.sampling.backend import settle_backend_here
 from engine.sampling.launch import open_sampler
+from engine.selfplay.user_code import locating_user_errors
 from engine.store.database import is_run
 from engine.store.run import RunLike, open_run
 from engine.support.activity import Activity
 from engine.support.concurrency import background
 from engine.support.threads import run_in_thread
 from sandbox import usable_cores
+
+# The beginnings of the keys that are taken from a run: for any suite, and for a file of tasks too.
+_STYLE_KEYS = ("selfplay.style", "selfplay.chat")
+_TASK_KEYS = ("selfplay.", "sandbox.")
 
 
 def evaluate(
@@ -54,7 +60,7 @@ def evaluate(
 
     Args:
         model: A Hugging Face id, a model or adapter folder, or a run. None, with `answers`.
-        suites: Each is NAME, or NAME=FILE to read the problems from a file.
+        suites: Each is NAME, or NAME=FILE to read the problems from a file. tasks=FILE scores your own tasks.
         overrides: Settings by dotted key, such as {"sampler.backend": "sglang"}.
         baseline: Another model or run to compare with.
         answers: JSON Lines of id and answer, to score in place of a model's.
@@ -67,9 +73,10 @@ def evaluate(
         raise AzrError("Name either a model or a run to score, or a file of --answers.")
     if answers and samples and baseline is None:
         raise AzrError("--samples asks a model for more answers. In --answers, each line is one sample.")
-    config = _config(model, overrides, samples, limit)
     entries = [suites] if isinstance(suites, str) else suites
-    loaded = [load_suite(entry, config.evaluation.limit) for entry in entries]
+    config = _config(model, overrides, samples, limit, has_tasks=any(map(names_tasks, entries)))
+    with locating_user_errors():
+        loaded = load_suites(entries, config)
     ready = [read_answers(Path(answers), suite) for suite in loaded] if answers else None
     gpus = []
     if model is not None or baseline is not None:
@@ -88,19 +95,23 @@ def evaluate(
             on_folder(os.fspath(name), folder)
         return run_in_thread(partial(_ask, config, source, loaded, folder, gpus))
 
-    ours = ask(model) if model is not None else ready
-    assert ours is not None
-    theirs = ask(baseline) if baseline is not None else None
-    scores = run_in_thread(partial(_score, config, loaded, ours, theirs))
+    with locating_user_errors():
+        ours = ask(model) if model is not None else ready
+        assert ours is not None
+        theirs = ask(baseline) if baseline is not None else None
+        scores = run_in_thread(partial(_score, config, loaded, ours, theirs))
     return [*scores, *averages(scores)]
 
 
-def _config(model: RunLike | None, overrides: Overrides, samples: int | None, limit: int | None) -> Config:
+def _config(
+    model: RunLike | None, overrides: Overrides, samples: int | None, limit: int | None, has_tasks: bool
+) -> Config:
     settings: dict[str, object] = {"model": "none"}
     if model is not None and is_run(Path(model).expanduser()):
-        # A run is asked in the style that it was trained in, and so is its baseline.
-        play = open_run(model).config.selfplay
-        settings["selfplay"] = {"style": play.style, "chat": play.chat}
+        # A run is asked as it was trained, and so is its baseline.
+        kept = _STYLE_KEYS + _TASK_KEYS if has_tasks else _STYLE_KEYS
+        trained = config_file.values(open_run(model).config)
+        settings |= {key: value for key, value in trained.items() if key.startswith(kept)}
     chosen = config_file.by_key(overrides)
     if samples is not None:
         chosen["evaluation.samples"] = samples
@@ -181,7 +192,7 @@ async def _ask(
             if adapter or config.sampler.backend == "sglang":
                 await sampler.load(Weights(0, str(_weights(source)), {}, adapter=adapter is not None))
             answerer = Answerer(config, tokenizer, shape.context, sampler.sample)
-            answers = [await answerer.answer(suite, folder / f"{suite.suite.name}.jsonl") for suite in suites]
+            answers = [await answerer.answer(suite, folder / f"{suite.name}.jsonl") for suite in suites]
     return answers
 
 
@@ -212,5 +223,5 @@ async def _score(
     for index, suite in enumerate(suites):
         baseline = await grade_suite(suite, theirs[index], config.sandbox) if theirs else None
         verdicts = await grade_suite(suite, ours[index], config.sandbox)
-        scores.append(verdicts.score(baseline))
+        scores += verdicts.scores(baseline)
     return scores

@@ -10,10 +10,9 @@ from pathlib import Path
 import msgspec
 import trio
 
-from engine.config import Config
+from engine.config import Config, Style
 from engine.errors import AzrError
-from engine.evaluation.suite import Problem
-from engine.evaluation.suites import LoadedSuite
+from engine.evaluation.suite import LoadedSuite, Posed, Problem
 from engine.messages import Completion, Request
 from engine.model.tokenizer import Tokenizer
 from engine.selfplay.buffer import rng_for
@@ -44,15 +43,13 @@ def read_answers(path: Path, loaded: LoadedSuite) -> Answers:
     """Reads ready answers. Every problem must have one, so that a score is never of a part by mistake."""
     answers: Answers = {problem.id: [] for problem in loaded.problems}
     for place, line in read_json_lines(path, AnswerLine):
-        if line.suite not in (None, loaded.suite.name):
+        if line.suite not in (None, loaded.name):
             continue
         if str(line.id) in answers:
             answers[str(line.id)].append(line.text)
         elif not loaded.partial:
             example = loaded.problems[0].id
-            raise AzrError(
-                f"{place}: {loaded.suite.name} has no problem {line.id}. Its ids are like {example}."
-            )
+            raise AzrError(f"{place}: {loaded.name} has no problem {line.id}. Its ids are like {example}.")
     if missing := [name for name, found in answers.items() if not found]:
         raise AzrError(
             f"{path} has no answer to {len(missing)} of the {len(answers)} problems, such as {missing[0]}. "
@@ -73,22 +70,20 @@ class Answerer:
     async def answer(self, loaded: LoadedSuite, saved: Path | None = None) -> Answers:
         """The model's answers. Each is added to `saved` as it comes, and none there is asked for again."""
         count = self.config.evaluation.samples
-        suite = loaded.suite
         known: dict[tuple[str, str | None], list[str | None]] = defaultdict(list)
         for line in _saved_lines(saved):
             known[str(line.id), line.question].append(line.text)
         limiter = trio.CapacityLimiter(max(1, _OPEN_SAMPLES // count))
 
         async def ask(problem: Problem) -> list[str | None]:
-            digest = hashlib.sha256(problem.question.encode()).hexdigest()[:16]
+            posed = self._pose(problem, loaded)
+            digest = _digest(problem, self.config.selfplay.style, loaded.max_tokens)
             answers = known[problem.id, digest]
             if len(answers) < count:
                 async with limiter:
-                    responses = await self._respond(problem, suite.max_tokens, len(answers), count)
+                    responses = await self._respond(problem.id, posed, loaded.max_tokens, len(answers), count)
                 lines = [
-                    AnswerLine(
-                        problem.id, suite.extract(response, problem.hints), suite.name, digest, response
-                    )
+                    AnswerLine(problem.id, posed.read(response), loaded.name, digest, response)
                     for response in responses
                 ]
                 file.write(msgspec.json.Encoder().encode_lines(lines))
@@ -99,13 +94,22 @@ class Answerer:
             answers = await each(ask, loaded.problems)
         return {problem.id: found for problem, found in zip(loaded.problems, answers, strict=True)}
 
-    async def _respond(self, problem: Problem, max_tokens: int, first: int, count: int) -> list[str]:
-        """Responses number `first` up to `count`."""
+    def _pose(self, problem: Problem, loaded: LoadedSuite) -> Posed:
+        """The problem in the style in use."""
+        style = self.config.selfplay.style
+        if style in problem.posed:
+            return problem.posed[style]
+        text, opening = ask_to_think(problem.question) if style == "reasoning" else (problem.question, "")
+        # A base model would go on to invent the next turn.
+        stop = ("</answer>",) if self.tokenizer.chat else ("</answer>", "\nUser:")
+        return Posed(
+            text=text, opening=opening, stop=stop, read=lambda reply: loaded.extract(reply, problem.hints)
+        )
+
+    async def _respond(self, name: str, posed: Posed, max_tokens: int, first: int, count: int) -> list[str]:
+        """Responses number `first` up to `count`, to the problem of this name."""
         settings = self.config.evaluation
-        if self.config.selfplay.style == "reasoning":
-            prompt = await self.tokenizer.encode(*ask_to_think(problem.question))
-        else:
-            prompt = await self.tokenizer.encode(problem.question, opening="")
+        prompt = await self.tokenizer.encode(posed.text, posed.opening)
         room = min(settings.max_tokens or max_tokens, self.context - len(prompt) - 2)
         if room < 1:
             return [""] * (count - first)
@@ -115,12 +119,17 @@ class Answerer:
             max_tokens=room,
             temperature=settings.temperature if count > 1 else 0,
             top_p=settings.top_p if count > 1 else 1,
-            # A base model would go on to invent the next turn.
-            stop=("</answer>",) if self.tokenizer.chat else ("</answer>", "\nUser:"),
+            stop=posed.stop,
             step=-1,  # Publishing waits for these, so they go first.
-            seed=rng_for(self.config.seed, "evaluation", problem.id, first).getrandbits(63),
+            seed=rng_for(self.config.seed, "evaluation", name, first).getrandbits(63),
         )
         return [self.tokenizer.decode(completion.tokens) for completion in await self.sample(request)]
+
+
+def _digest(problem: Problem, style: Style, max_tokens: int) -> str:
+    """What ties a saved answer to its question and, where settings decide those, to its form and limit."""
+    text = f"{problem.posed[style].text}{max_tokens}" if style in problem.posed else problem.question
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def _saved_lines(path: Path | None) -> Iterator[AnswerLine]:

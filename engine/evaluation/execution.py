@@ -6,9 +6,15 @@ By their rules an answer is any expression, and it is right if `assert output ==
 from collections.abc import Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
+from engine.config import SelfPlay
 from engine.evaluation.extraction import assertion
 from engine.evaluation.livecodebench import MODULES, PRELUDE
-from engine.evaluation.suite import Problem, Suite, one_by_one, run_harness
+from engine.evaluation.suite import Posed, Problem, Suite, one_by_one, run_harness
+from engine.selfplay.kinds.abduction import ABDUCTION
+from engine.selfplay.kinds.deduction import DEDUCTION
+from engine.selfplay.task import Kind, Task
 from sandbox import Sandbox
 
 _SECONDS = 3
@@ -26,7 +32,25 @@ _FIND_OUTPUT = "Replace ?? with the literal that makes the assertion pass."
 
 def _input_problem(row: dict[str, Any], _: int) -> Problem:
     question = _QUESTION.format(goal=_FIND_INPUT, code=row["code"], call="f(??)", output=row["output"])
-    return Problem(row["id"], question, checks=(row["code"], row["output"], None))
+    script = _script(ABDUCTION, row)
+
+    def read_call(reply: str) -> str | None:
+        arguments = script.read(reply)
+        return None if arguments is None else f"f({arguments})"
+
+    checks = (row["code"], row["output"], None)
+    return Problem(row["id"], question, checks, posed={"compact": replace(script, read=read_call)})
+
+
+def _cruxeval_output_problem(row: dict[str, Any], _: int) -> Problem:
+    problem = _output_problem(row, call=f"f({row['input']})")
+    return replace(problem, posed={"compact": _script(DEDUCTION, row)})
+
+
+def _script(kind: Kind, row: dict[str, Any]) -> Posed:
+    """A row as a script to continue. A very small model would only repeat a question."""
+    task = Task(row["code"], inputs=(row.get("input", ""),), outputs=(row["output"],))
+    return Posed.by(kind.solve["compact"], SelfPlay(style="compact"), task=task)
 
 
 def _output_problem(row: dict[str, Any], call: str, prelude: str = "") -> Problem:
@@ -65,7 +89,7 @@ CRUXEVAL_I = Suite(
 CRUXEVAL_O = Suite(
     name="cruxeval-o",
     hub="cruxeval-org/cruxeval",
-    problem=lambda row, _: _output_problem(row, call=f"f({row['input']})"),
+    problem=_cruxeval_output_problem,
     extract=_extract_output,
     grade=one_by_one(_grade),
 )

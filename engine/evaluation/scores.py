@@ -1,8 +1,9 @@
 """Grades a suite's answers, and turns the verdicts into figures."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from statistics import fmean, stdev
+from statistics import fmean
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -10,8 +11,8 @@ from msgspec.structs import replace
 from engine.errors import AzrError, first
 from engine.evaluation.answers import Answers
 from engine.evaluation.result import Interval, SuiteScore
-from engine.evaluation.suite import NeedsModule
-from engine.evaluation.suites import SUITES, LoadedSuite
+from engine.evaluation.suite import LoadedSuite, NeedsModule
+from engine.evaluation.suites import SUITES
 from sandbox import Settings, open_sandbox
 
 _Z = 1.96  # for 95% confidence
@@ -26,6 +27,15 @@ class Verdicts(Struct):
 
     suite: str
     by_problem: dict[str, list[bool | None]]
+    parts: dict[str, list[str]] = {}  # the problems of each
+
+    def scores(self, baseline: "Verdicts | None" = None) -> list[SuiteScore]:
+        """The whole suite's score, and then each part's."""
+        by_part = [self._of(part).score(baseline and baseline._of(part)) for part in self.parts]
+        return [self.score(baseline), *by_part]
+
+    def _of(self, part: str) -> "Verdicts":
+        return Verdicts(f"{self.suite}:{part}", {name: self.by_problem[name] for name in self.parts[part]})
 
     def rates(self, k: int = 1) -> list[float]:
         """Each problem's pass@k."""
@@ -48,11 +58,9 @@ class Verdicts(Struct):
         if baseline:
             # Both met the same problems, so the interval is of the differences problem by problem.
             gains = [ours - theirs for ours, theirs in zip(self.rates(), baseline.rates(), strict=True)]
-            gain = fmean(gains)
-            margin = _Z * stdev(gains) / math.sqrt(problems) if problems > 1 else 1
             score.baseline = _percent(fmean(baseline.rates()))
-            score.gain = _percent(gain)
-            score.gain_interval = _percents((gain - margin, gain + margin))
+            score.gain = _percent(fmean(gains))
+            score.gain_interval = _percents(paired(gains))
         return score
 
 
@@ -67,21 +75,27 @@ async def grade_suite(
         if answer is not None
     ]
     right: dict[tuple[str, str | None], bool] = {}
-    modules = loaded.suite.modules
+    modules = loaded.modules
     while len(right) < len(attempts):
+        if modules is not None:
+            settings = replace(settings, extra_modules=modules, **_LIMITS)
         try:
-            async with open_sandbox(replace(settings, extra_modules=modules, **_LIMITS)) as box:
+            async with open_sandbox(settings) as box:
                 while window := attempts[len(right) : len(right) + _WINDOW]:
                     keys = [(problem.id, answer) for problem, answer in window]
-                    right |= zip(keys, await loaded.suite.grade(box, window), strict=True)
+                    right |= zip(keys, await loaded.grade(box, window), strict=True)
                     tick()
         except* NeedsModule as needs:
             module = str(first(needs))
-            if module in modules:
-                raise AzrError(f"The {loaded.suite.name} grader cannot load {module}.") from None
+            if modules is None or module in modules:
+                raise AzrError(f"The {loaded.name} grader cannot load {module}.") from None
             modules += (module,)
     by_problem = {name: [right.get((name, answer)) for answer in answers[name]] for name in answers}
-    return Verdicts(loaded.suite.name, by_problem)
+    parts = defaultdict(list)
+    for problem in loaded.problems:
+        if problem.part:
+            parts[problem.part].append(problem.id)
+    return Verdicts(loaded.name, by_problem, dict(parts))
 
 
 def pass_at(k: int, samples: int, correct: int) -> float:
@@ -97,6 +111,18 @@ def wilson(rate: float, problems: int) -> Interval:
     low = (centre - margin) / (1 + weight)
     high = (centre + margin) / (1 + weight)
     return max(0, low), min(1, high)
+
+
+def paired(gains: Sequence[float]) -> Interval:
+    """Agresti and Min's interval for the mean of differences, each from -1 to 1.
+
+    It adds half a problem won, half a problem lost and one tied, so that it has a width even if all are tied.
+    """
+    count = len(gains) + 2
+    centre = math.fsum(gains) / count
+    mean_square = (math.fsum(gain**2 for gain in gains) + 1) / count
+    margin = _Z * math.sqrt((mean_square - centre**2) / count)
+    return max(-1, centre - margin), min(1, centre + margin)
 
 
 def averages(scores: Sequence[SuiteScore]) -> list[SuiteScore]:

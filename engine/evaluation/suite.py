@@ -4,17 +4,33 @@ import json
 from collections.abc import Awaitable, Callable, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from msgspec import Struct
 
+from engine.config import SelfPlay, Style
 from engine.errors import AzrError
+from engine.selfplay.prompts import Form
 from engine.support.concurrency import each
 from sandbox import Result, Sandbox
 
 
 class NeedsModule(AzrError):
     """A part of the grader loads only on first use, and this sandbox lets a job open no file."""
+
+
+class Posed(Struct, kw_only=True):
+    """A problem as self-play would put it, with the reader of a response."""
+
+    text: str
+    opening: str | None  # of the reply; None for plain text to continue
+    stop: tuple[str, ...]
+    read: Callable[[str], str | None]
+
+    @classmethod
+    def by(cls, form: Form[str], settings: SelfPlay, **values: object) -> Self:
+        text, opening = form.render(settings, **values)
+        return cls(text=text, opening=opening, stop=form.stop, read=lambda reply: form.read(reply, settings))
 
 
 class Problem(Struct):
@@ -27,6 +43,8 @@ class Problem(Struct):
     question: str
     checks: Any
     hints: tuple[str, ...] = ()
+    posed: dict[Style, Posed] = {}  # In these styles, it takes the place of `question`.
+    part: str | None = None  # Each part of a suite also gets a score of its own.
 
 
 # A problem, and the answer that was extracted from a response to it.
@@ -52,6 +70,20 @@ class Suite(Struct, frozen=True, kw_only=True):
     # Loaded into the sandbox ahead, since some systems let a job open no file.
     modules: tuple[str, ...] = ()
     max_tokens: int = 8096
+
+
+class LoadedSuite(Struct, kw_only=True):
+    """Problems, and how they are graded. If it is `partial`, the suite has more than these."""
+
+    name: str
+    problems: list[Problem]
+    partial: bool = False
+    max_tokens: int
+    grade: Grade
+    # How an answer is found, unless every problem is posed with a reader of its own.
+    extract: Callable[[str, Sequence[str]], str | None] = lambda response, hints: None
+    # For a benchmark's roomier sandbox. None: answers are graded in training's.
+    modules: tuple[str, ...] | None = None
 
 
 def one_by_one(grade: Callable[[Sandbox, Problem, str], Awaitable[bool]]) -> Grade:

@@ -1,19 +1,19 @@
 """Every suite by name, and its problems from a file or from the hub."""
 
 import importlib.util
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
+from engine.config import Config
 from engine.errors import AzrError, require, suggest
 from engine.evaluation.evalplus import HUMANEVAL, MBPP
 from engine.evaluation.execution import CRUXEVAL_I, CRUXEVAL_O, LIVECODEBENCH_EXECUTION
 from engine.evaluation.livecodebench import LIVECODEBENCH
 from engine.evaluation.maths import MATH_SUITES
-from engine.evaluation.suite import Problem, Suite
+from engine.evaluation.suite import LoadedSuite, Problem, Suite
+from engine.evaluation.tasks import TASKS, load_tasks
 from engine.support import hub
 from engine.support.files import read_json_lines
 
@@ -21,19 +21,28 @@ _CODE = (CRUXEVAL_I, CRUXEVAL_O, LIVECODEBENCH_EXECUTION, HUMANEVAL, MBPP, LIVEC
 SUITES = {suite.name: suite for suite in (*_CODE, *MATH_SUITES)}
 
 
-class LoadedSuite(msgspec.Struct):
-    """A suite with its problems. If it is `partial`, the suite has more than these."""
+def load_suites(entries: Sequence[str], config: Config) -> list[LoadedSuite]:
+    """Reads each benchmark, and each file of tasks."""
+    files = [entry for entry in entries if names_tasks(entry)]
+    loaded = []
+    for entry in entries:
+        if names_tasks(entry):
+            name = f"{TASKS}-{files.index(entry) + 1}" if len(files) > 1 else TASKS
+            loaded.append(load_tasks(name, entry.partition("=")[2], config))
+        else:
+            loaded.append(load_suite(entry, config.evaluation.limit))
+    return loaded
 
-    suite: Suite
-    problems: list[Problem]
-    partial: bool = False
+
+def names_tasks(entry: str) -> bool:
+    return entry.partition("=")[0] == TASKS
 
 
 def load_suite(entry: str, limit: int | None = None) -> LoadedSuite:
-    """Reads the problems of `entry`, which is NAME or NAME=FILE."""
+    """Reads the benchmark that `entry` names: NAME or NAME=FILE."""
     name, _, file = entry.partition("=")
     if name not in SUITES:
-        raise AzrError(f"There is no suite {name}.{suggest(name, list(SUITES))}")
+        raise AzrError(f"There is no suite {name}.{suggest(name, [*SUITES, TASKS])}")
     suite = SUITES[name]
     for module in suite.modules:
         package = module.partition(".")[0]
@@ -52,7 +61,15 @@ def load_suite(entry: str, limit: int | None = None) -> LoadedSuite:
             raise AzrError(f"{place} repeats the id {problem.id}.")
     if not problems:
         raise AzrError(f"{file or suite.hub} holds no problem.")
-    return LoadedSuite(suite, list(problems.values()), partial=next(rows, None) is not None)
+    return LoadedSuite(
+        name=name,
+        problems=list(problems.values()),
+        partial=next(rows, None) is not None,
+        max_tokens=suite.max_tokens,
+        grade=suite.grade,
+        extract=suite.extract,
+        modules=suite.modules,
+    )
 
 
 def _rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:

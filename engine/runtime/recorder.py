@@ -79,7 +79,7 @@ class Recorder:
             for suite in suites:
                 answers = await answerer.answer(suite)
                 verdicts = await grade_suite(suite, answers, config.sandbox, self.activity.tick)
-                scores.append(verdicts.score())
+                scores += verdicts.scores()
         await trio.to_thread.run_sync(self.directory.record_evaluation, version, scores)
         self.monitor.evaluated(version, scores)
 

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from engine.config import Config
 from engine.errors import AzrError
-from engine.evaluation.suites import LoadedSuite, load_suite
+from engine.evaluation.suite import LoadedSuite
+from engine.evaluation.suites import load_suites
 from engine.messages import LearnerSetup, ModelSource
 from engine.model.folder import locate_whole
 from engine.model.shape import Shape
@@ -87,7 +88,7 @@ def _read_rules(config: Config) -> Rules:
         scorer=Scorer(config),
         seeds=[entry for file in seed_files for entry in read_seeds(Path(file), KINDS | kinds)],
         screen=Screen(config.oversight),
-        suites=[load_suite(entry, config.evaluation.limit) for entry in config.evaluation.suites],
+        suites=load_suites(config.evaluation.suites, config),
     )
 
 

@@ -23,6 +23,18 @@ def load_kinds(settings: SelfPlay) -> dict[str, Kind]:
                 f"{name} takes its programs from {' or '.join(kind.builds_on)}. "
                 "Add one of them to selfplay.kinds, or set selfplay.seed_file."
             )
+    return _with_templates(kinds, settings)
+
+
+def solvable_kinds(settings: SelfPlay) -> dict[str, Kind]:
+    """Every kind whose tasks can be put to a solver in this style, whether or not it is played."""
+    kinds = KINDS | name_kinds(settings)
+    return _with_templates(
+        {name: kind for name, kind in kinds.items() if settings.style in kind.solve}, settings
+    )
+
+
+def _with_templates(kinds: dict[str, Kind], settings: SelfPlay) -> dict[str, Kind]:
     for file in _template_files(settings, kinds):
         name, role, _ = file.name.rsplit(".", 2)
         if name in kinds:

@@ -19,6 +19,11 @@ class TextCodec(Protocol):
     def decode(self, ids: Sequence[int]) -> str: ...
 
 
+def importable(config: Config) -> tuple[str, ...]:
+    """The modules that programs may import."""
+    return (*PURE_MODULES, *config.sandbox.extra_modules)
+
+
 @dataclass
 class Prompter:
     """Makes the prompts of both roles, in the style in use."""
@@ -29,7 +34,7 @@ class Prompter:
 
     @classmethod
     def of(cls, config: Config, tokenizer: TextCodec) -> "Prompter":
-        return cls(config.selfplay, tokenizer, (*PURE_MODULES, *config.sandbox.extra_modules))
+        return cls(config.selfplay, tokenizer, importable(config))
 
     async def to_propose(self, context: ProposerContext) -> Sequence[int]:
         form = context.kind.propose[self.settings.style]

@@ -7,7 +7,7 @@ from statistics import fmean
 import pytest
 
 from azr import SuiteScore
-from engine.evaluation.scores import Verdicts, averages, pass_at, wilson
+from engine.evaluation.scores import Verdicts, averages, paired, pass_at, wilson
 from engine.evaluation.suites import SUITES
 
 PROBLEMS = [
@@ -34,7 +34,14 @@ def test_wilsons_interval():
 def test_a_gain_is_measured_problem_by_problem():
     ours, theirs = (Verdicts("s", {str(n): [n < right] for n in range(100)}) for right in (60, 50))
     figures = ours.score(theirs)
-    assert (figures.baseline, figures.gain, figures.gain_interval) == (50, 10, (4.09, 15.91))
+    assert (figures.baseline, figures.gain, figures.gain_interval) == (50, 10, (3.72, 15.89))
+
+
+@pytest.mark.parametrize("gains", [[0], [0] * 100, [1], [1] * 50, [-1] * 3, [0.25] * 40])
+def test_a_paired_interval_holds_the_gain_and_has_a_width(gains):
+    low, high = paired(gains)
+    assert -1 <= low <= fmean(gains) <= high <= 1
+    assert high - low > 0.03
 
 
 def test_the_papers_averages_need_all_their_suites():

@@ -2,6 +2,7 @@
 
 import time
 from collections import defaultdict
+from itertools import product
 
 import pytest
 
@@ -83,9 +84,9 @@ def test_the_builtin_sampler_takes_turns_through_a_killed_rank_evaluations_and_a
     lottery, diary, tmp_path
 ):
     run = tmp_path / "run"
-    (tmp_path / "problems.jsonl").write_text('{"id": "a", "code": "f = abs", "input": "1", "output": "1"}')
+    (tmp_path / "tasks.jsonl").write_text('{"kind": "lottery", "program": "f = abs", "input": "1"}')
     settings = "placement=turns learner.ranks=2 sampler.threads=1 learner.threads=1 checkpoint.every=3"
-    settings += f" evaluation.suites=['cruxeval-o={tmp_path}/problems.jsonl'] evaluation.every=2"
+    settings += f" evaluation.suites=['tasks={tmp_path}/tasks.jsonl'] evaluation.every=2"
     with running(lottery, run, *sets(f"{settings} evaluation.max_tokens=4"), until="step 5") as engine:
         wait_for(lambda: list(run.glob("checkpoints/step-*")))
         [sampler] = children(engine, "engine.sampling.builtin")
@@ -105,7 +106,8 @@ def test_the_builtin_sampler_takes_turns_through_a_killed_rank_evaluations_and_a
     assert_whole(run, len(steps))
     assert steps[resumed].mismatch["lottery/solve"] < 0.05
     assert all(0 < step.useful_share <= 1 for step in steps)
-    assert [record.version for record in open_run(run).evaluations()][:3] == [0, 2, 4]
+    scored = {(record.version, record.score.suite) for record in open_run(run).evaluations()}
+    assert scored >= set(product((0, 2, 4), ("tasks", "tasks:lottery")))
 
     spans = diary()
     spans["train"] = [
