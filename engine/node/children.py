@@ -19,6 +19,7 @@ from engine.node.link import ChildLink
 # input closes. The kernel closes it however the engine dies, and this reaches grandchildren too. SIGTERM is
 # ignored, because a scheduler sends it to every process, and the learner has yet to checkpoint.
 _LIFELINE = 'trap "" TERM; exec 3<&0 </dev/null; (read _ <&3; kill -KILL 0) & exec "$@" 3<&-'
+_CTRL_C_SECONDS = 2
 _ERROR_LINE = re.compile(r"^\S*(?:Error|Exception): .+|^.+: error: .+", re.MULTILINE)
 
 
@@ -69,6 +70,10 @@ class Children:
                 assert process.stdin is not None
                 await process.stdin.aclose()
                 await process.wait()
+        if status == -signal.SIGINT:
+            # Ctrl-C can reach a child in the instant before it leaves the engine's group. The engine has had
+            # it too, and its stop is the cause to report.
+            await trio.sleep(_CTRL_C_SECONDS)
         raise Died(f"The {name} {_cause_of_death(status, log, start)} Its log is {log}.")
 
 
