@@ -113,6 +113,10 @@ def test_whole_weights_go_to_sglang_when_the_learner_has_a_batch_to_train_on(bac
     waits = []
 
     class Timed(World):
+        async def sample(self, request):
+            await self.samplers_clock.sleep(100)  # So the learner has to wait for batches.
+            return await super().sample(request)
+
         async def load(self, weights):
             asked = trio.current_time()
             waits.append((weights.version, asked))
@@ -127,7 +131,7 @@ def test_whole_weights_go_to_sglang_when_the_learner_has_a_batch_to_train_on(bac
             return super().paused()
 
     turns = {}
-    Timed(make_config(2, steps=12, placement="turns", backend=backend), Random(0)).run()
+    Timed(make_config(2, steps=12, placement="turns", backend=backend), Random(0), fixed_delay=1).run()
     assert all(turns[version] == asked for version, asked in waits[:-1]) == overlaps
 
 
