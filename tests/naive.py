@@ -68,13 +68,18 @@ def make_trainer(folder, settings, precision="float32", device=CPU, temperature=
     return Trainer(load_model(str(folder), "auto", 128), config, device, budget)
 
 
-def gradient_error(folder, settings, precision="float32", device=CPU, sizes=(4, 6), budget=ROOMY):
-    """The largest relative error of any tensor's gradient, and of the loss, over batches of these sizes."""
+def gradient_error(folder, settings, precision="float32", device=CPU, sizes=(4, 6), budget=ROOMY, idle=()):
+    """The largest relative error of any tensor's gradient, and of the loss, over batches of these sizes.
+
+    The samples whose numbers are in `idle` have no advantage.
+    """
     if settings.lora_rank:
         reference = adapted(folder, seed=0, rank=settings.lora_rank)
     else:
         reference = perturbed(folder, seed=0) if settings.kl_weight else plain_model(folder)
     samples = make_samples(reference)[: sum(sizes)]
+    for number in idle:
+        samples[number].advantage = 0.0
     expected = naive_loss(reference, plain_model(folder), samples, settings)
     expected.backward()
     trainer = make_trainer(folder, settings, precision, device, budget=budget)

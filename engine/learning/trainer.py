@@ -89,7 +89,10 @@ class Trainer:
     def accumulate(self, batch: Batch, update: Update) -> BatchStats:
         """Adds the batch's gradient, and counts its statistics and all ranks' work into `update`."""
         cost = partial(flops, self._shape, self._settings.lora_rank)
-        micro_batches = split(batch.samples, self._settings.micro_batch_tokens, self._ranks, cost)
+        samples = self._with_gradient(batch.samples)
+        micro_batches = split(samples, self._settings.micro_batch_tokens, self._ranks, cost)
+        if batch.last and not samples:
+            micro_batches = [[]] * self._ranks  # The step's last pass gathers its gradient.
         mine = micro_batches[self._rank :: self._ranks]
         sums = torch.zeros(len(BatchStats.__struct_fields__), device=self._device)
         for index, groups in enumerate(mine, 1):
@@ -103,11 +106,19 @@ class Trainer:
             sums += objective.sums
         dist.all_reduce(sums)
         loss, *totals = sums.tolist()
-        responses = sum(len(sample.tokens) for sample in batch.samples)
+        responses = sum(len(sample.tokens) for sample in samples)
         update.tokens += sum(map(size, chain(*micro_batches)))
         update.flops += sum(map(cost, chain(*micro_batches)))
-        update.stats[batch.name] = BatchStats(loss, *(total / responses for total in totals))
-        return update.stats[batch.name]
+        stats = BatchStats(loss, *(total / max(1, responses) for total in totals))
+        if samples:
+            update.stats[batch.name] = stats
+        return stats
+
+    def _with_gradient(self, samples: list[Sample]) -> list[Sample]:
+        """The samples that can change the gradient."""
+        if self._settings.entropy_bonus or self._settings.kl_weight:
+            return samples
+        return [sample for sample in samples if sample.advantage]
 
     def step(self, learning_rate: float) -> float | None:
         """Updates the weights, and returns the gradient's norm. None: it was not finite, so nothing moved."""

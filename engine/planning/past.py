@@ -30,6 +30,10 @@ def learn_from(run: Run, hardware: Hardware) -> tuple[Hardware, Workload]:
     steps = steps[1 : len(steps) - max_lag][-_RECENT_STEPS:]
     if not steps:
         raise AzrError(f"{run.path} has too few steps to learn from. It needs {max_lag + 2}.")
+    if not any(step.trained_flops for step in steps):
+        raise AzrError(
+            f"In {run.path} no sample has had an advantage lately, so the learner's pace is unknown."
+        )
     workload = _workload(run, steps)
     past, node = _as_it_ran(run.config, steps[0].samplers, hardware)
 

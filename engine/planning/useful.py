@@ -25,6 +25,7 @@ class UsefulWork:
     def __init__(self, config: Config, hardware: Hardware, known: bool) -> None:
         self._config = config
         self._hardware = hardware
+        self._card = hardware.card
         self._known = known
         self._recent: deque[tuple[float, float]] = deque(maxlen=_WAVES * (config.max_lag + 1))
 
@@ -49,9 +50,9 @@ class UsefulWork:
         """How long all the devices together would take over a step's useful work."""
         update = outcome.update
         learning = update.busy_seconds * self._learner_devices
-        card = self._hardware.card
-        if not self._known:
-            card = _scaled(card, update.flops / learning / LEARNER_MFU)
+        if not self._known and update.flops:  # A step may have had no sample with an advantage.
+            self._card = _scaled(self._hardware.card, update.flops / learning / LEARNER_MFU)
+        card = self._card
         # A slow learner earns no more than one at the assumed rate.
         useful = min(learning, update.flops / (LEARNER_MFU * card.flops))
         costs = pass_costs(self._config, self._hardware.shape, card)

@@ -44,6 +44,23 @@ def test_lora_gradients_match_plain_pefts(one_rank, tiny_models, architecture, o
     assert gradient_error(tiny_models(architecture), settings) < 1e-4
 
 
+@pytest.mark.parametrize("idle", [range(0, 10, 2), range(4), range(4, 10)], ids=["some", "first", "last"])
+def test_samples_with_no_advantage_are_left_out_and_the_gradient_stays(one_rank, tiny, idle):
+    settings = LearnerSettings(micro_batch_tokens=64, entropy_bonus=0)
+    assert gradient_error(tiny, settings, idle=idle) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("options", "runs"), [({}, False), ({"entropy_bonus": 0.1}, True), ({"kl_weight": 0.1}, True)]
+)
+def test_they_are_run_only_if_another_term_needs_them(one_rank, tiny, options, runs):
+    trainer = make_trainer(tiny, LearnerSettings(**{"entropy_bonus": 0} | options))
+    update = Update()
+    trainer.accumulate(Batch("only", [Sample([1, 2], [3], [0.0], advantage=0, weight=1)], last=True), update)
+    assert (update.tokens > 0) == ("only" in update.stats) == runs
+    assert trainer.step(0.1) is not None
+
+
 def test_frozen_weights_get_no_gradient_wider_copy_or_optimizer_state(one_rank, tiny):
     trainer = make_trainer(tiny, LearnerSettings(lora_rank=4, kl_weight=0.5), "bfloat16")
     trainer.accumulate(Batch("only", make_samples(plain_model(tiny)), last=True), Update())
