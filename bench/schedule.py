@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 import azr
 from bench.synchronous import Synchronous
-from bench.timing import HOUR_SECONDS, Measurement
+from bench.timing import HOUR_SECONDS, SMALL_RUN, Measurement
 from engine.cli import tune_garbage_collector
 from sandbox import usable_cores
 
@@ -37,7 +37,7 @@ def run() -> Iterator[Measurement]:
 def _train(path: Path, overrides: Mapping[str, object]) -> azr.Run:
     train = azr.train  # loaded now, so that its modules are frozen too
     tune_garbage_collector()
-    return train("quickstart", path, {**_COMMON, **overrides}, verbose=True)
+    return train(SMALL_RUN, path, {**_COMMON, **overrides}, verbose=True)
 
 
 def _pace(name: str, *, ours: azr.Run, baseline: azr.Run, note: str) -> Measurement:
@@ -52,7 +52,7 @@ def _pace(name: str, *, ours: azr.Run, baseline: azr.Run, note: str) -> Measurem
 
 def _prediction(name: str, overrides: Mapping[str, object], *, like: azr.Run, real: azr.Run) -> Measurement:
     """A plan that is fitted to the run `like`, against the `real` run with these overrides."""
-    plan = azr.plan("quickstart", {**_COMMON, **overrides}, like=like)
+    plan = azr.plan(SMALL_RUN, {**_COMMON, **overrides}, like=like)
     return Measurement(
         name, "s a step, predicted against real", ours=plan.step_seconds, baseline=_step_seconds(real)
     )

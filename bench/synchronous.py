@@ -59,8 +59,9 @@ class Synchronous(Schedule):
         proposals = await each(propose, indices)
         probed = await each(probe, indices)
         solved = await each(solve, indices)
-        new = self.buffers.commit(step, kind.name, [episode.task for episode in probed])
+        new = self.buffers.commit(step, kind.name, [episode.offer() for episode in probed])
         return Round(
+            kind=kind,
             episodes=solved,
             new=new,
             proposer=await self.scorer.proposer(kind, probed, new, pools[kind.name]),

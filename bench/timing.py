@@ -14,6 +14,7 @@ from engine.node.gpus import visible_gpus
 from engine.node.precision import fastest_precision
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMALL_RUN = Path(__file__).with_name("small_run.toml")
 CPU_PRECISION = fastest_precision([])
 HOUR_SECONDS = 3600
 

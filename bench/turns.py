@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import fmean
 
 import azr
-from bench.timing import HOUR_SECONDS, Measurement
+from bench.timing import HOUR_SECONDS, SMALL_RUN, Measurement
 
 # A model that does not move makes the same work at every step.
 _COMMON: dict[str, object] = {
@@ -30,8 +30,8 @@ def run() -> Iterator[Measurement]:
         settings |= {"sampler.backend": "sglang", "sampler.python": python, "learner.ranks": 2}
     in_turns = settings | {"placement": "turns"}
     with tempfile.TemporaryDirectory() as folder:
-        split = azr.train("quickstart", Path(folder) / "split", settings, verbose=True)
-        turns = azr.train("quickstart", Path(folder) / "turns", in_turns, verbose=True)
+        split = azr.train(SMALL_RUN, Path(folder) / "split", settings, verbose=True)
+        turns = azr.train(SMALL_RUN, Path(folder) / "turns", in_turns, verbose=True)
         yield Measurement(
             "turns",
             "steps an hour",
@@ -42,7 +42,7 @@ def run() -> Iterator[Measurement]:
         yield Measurement(
             "plan-turns",
             "s a step, predicted against real",
-            ours=azr.plan("quickstart", in_turns, like=split).step_seconds,
+            ours=azr.plan(SMALL_RUN, in_turns, like=split).step_seconds,
             baseline=_step_seconds(turns),
         )
 

@@ -16,6 +16,7 @@ Style = Literal["reasoning", "compact"]
 Weighting = Literal["response", "token"]
 Baseline = Literal["batch", "global", "task"]
 Combination = Literal["add-sum", "add-product", "times-sum", "times-product"]
+Gate = Literal["ignores_input", "returns_input"]
 Role = Literal["propose", "solve"]
 Decay = Literal["none", "linear", "cosine"]
 Precision = Literal["bfloat16", "float32"]
@@ -70,11 +71,26 @@ class SelfPlay(Table, frozen=True):
     strip: Annotated[
         tuple[Literal["comments", "globals"], ...], doc("What to remove from programs: comments, globals.")
     ] = ()
+    reject: Annotated[tuple[Gate, ...], doc("More gates: ignores_input, returns_input.")] = ()
+    structure_limit: Annotated[
+        Count | None, doc("Past this many tasks of one structure in a buffer, more are repeats. Unset: none.")
+    ] = None
+    keep: Annotated[
+        Literal["valid", "learnable"], doc("learnable: buffers take only what some probes solve, not all.")
+    ] = "valid"
+    signatures: Annotated[
+        tuple[str, ...], doc("Parameter lists, such as 'a, b'. Each proposal is asked for one, at random.")
+    ] = ()
+    redraw_inputs: Annotated[bool, doc("Give every task's inputs random numbers and words.")] = False
     prompts: Annotated[str | None, doc("A folder of templates, such as deduction.solve.jinja.")] = None
 
     @property
     def trained_roles(self) -> tuple[Role, ...]:
         return ("propose", "solve") if self.propose and self.proposer_weight else ("solve",)
+
+    def keeps(self, success_rate: float | None) -> bool:
+        """Whether a buffer takes a new task that this share of probes solved."""
+        return self.keep == "valid" or success_rate not in (0, 1)
 
     @property
     def longest(self) -> int:
@@ -97,6 +113,11 @@ class Rewards(Table, frozen=True):
     bonus_cap: Annotated[Positive, doc("Largest value of one bonus.")] = 0.5
     combine: Annotated[Combination, doc("How the bonuses join the reward.")] = "add-sum"
     custom: Annotated[str | None, doc("A function, as module:NAME, that may change any reward.")] = None
+
+    @property
+    def is_fixed_for_repeats(self) -> bool:
+        """Whether a repeat's reward is known without probing it."""
+        return self.repeated is not None and self.custom is None
 
     @property
     def has_bonuses(self) -> bool:
@@ -190,6 +211,7 @@ class EvaluationSettings(Table, frozen=True):
     every: Annotated[Count, doc("Steps between evaluations.")] = 50
     limit: Annotated[Count | None, doc("Score only the first problems of each suite. Unset: all.")] = None
     samples: Annotated[Count, doc("Answers to each problem. 1 is greedy; more gives pass@k.")] = 1
+    also_greedy: Annotated[bool, doc("In training, with more samples: score a greedy answer too.")] = False
     temperature: Annotated[Positive, doc("Temperature, with more than one sample.")] = 0.6
     top_p: Annotated[float, Meta(gt=0, le=1), doc("Nucleus, with more than one sample.")] = 0.95
     max_tokens: Annotated[Count | None, doc("Longest response. Unset: each suite's own limit.")] = None

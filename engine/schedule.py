@@ -110,7 +110,7 @@ class Schedule:
 
         # Whether a task is new depends on all that precede it, so commits go in (step, episode) order.
         await self._committed[kind.name].reach(step)
-        new = self.buffers.commit(step, kind.name, [episode.task for episode in episodes])
+        new = self.buffers.commit(step, kind.name, [episode.offer() for episode in episodes])
         size = self.buffers.size(kind.name)
         self._committed[kind.name].rise(step + 1)
 
@@ -118,7 +118,7 @@ class Schedule:
         if play.propose:
             proposer = await self.scorer.proposer(kind, episodes, new, pools[kind.name])
             self._offer(state, proposer)
-        state.rounds[kind.name] = Round(episodes, new, proposer, solver, buffer_size=size)
+        state.rounds[kind.name] = Round(kind, episodes, new, proposer, solver, buffer_size=size)
         state.announce()
 
     async def _episode(self, kind: Kind, pools: Pools, step: int, index: int) -> Episode:

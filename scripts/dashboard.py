@@ -74,7 +74,7 @@ TILES = [
         colours={None: "red", 0.4: "orange", 0.7: "green"},
     ),
     Tile("Waiting for", NUMBER, "azr_bottleneck == 1", colours={None: "blue"}, shows_part=True),
-    Tile("Valid and new", SHARE, "azr_new_task_ratio", colours={None: "red", 0.1: "orange", 0.3: "green"}),
+    Tile("Learnable", SHARE, "azr_learnable_ratio", colours={None: "red", 0.1: "orange", 0.25: "green"}),
     Tile(
         "Solved", SHARE, "avg(azr_solve_ratio)", colours={None: "red", 0.05: "green", 0.95: "orange"}, span=2
     ),
@@ -155,6 +155,15 @@ ROWS = {
                 "valid and new": "azr_new_task_ratio",
                 "edit distance, {{kind}}": "azr_edit_distance_ratio",
                 "distinct answers, {{kind}}": "azr_answer_diversity_ratio",
+            },
+        ),
+        Graph(
+            "Collapse",
+            SHARE,
+            {
+                "learnable tasks": "azr_learnable_ratio",
+                "distinct programs": "azr_distinct_program_ratio",
+                "programs that ignore their input": "azr_ignores_input_ratio",
             },
         ),
         Graph(

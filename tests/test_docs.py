@@ -33,8 +33,10 @@ NOT_RUN = {
 # Later settings win, so these go at the end of a command.
 SHORTER = {
     "azr train runs/config": "--set steps=3 --set metrics.port=0",
-    "azr train": " ".join(sets("steps=2 selfplay.seed_rounds=0 selfplay.batch_size=2 metrics.port=0")),
-    "azr eval runs/": "--set evaluation.max_tokens=4",
+    "azr train": " ".join(
+        sets("steps=2 selfplay.seed_rounds=0 selfplay.batch_size=2 metrics.port=0 evaluation.limit=3")
+    ),
+    "azr eval runs/": "--set evaluation.max_tokens=4 --limit 3",
     "azr plan": "--set selfplay.batch_size=4",
 }
 DATA = {

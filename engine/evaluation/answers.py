@@ -94,6 +94,14 @@ class Answerer:
             answers = await each(ask, loaded.problems)
         return {problem.id: found for problem, found in zip(loaded.problems, answers, strict=True)}
 
+    def digest(self, loaded: LoadedSuite) -> str:
+        """The same for two suites only if they have the same problems, and would be asked alike."""
+        settings = self.config.evaluation
+        sampling = (settings.samples, settings.temperature, settings.top_p, settings.max_tokens)
+        style = self.config.selfplay.style
+        questions = [(problem.id, _digest(problem, style, loaded.max_tokens)) for problem in loaded.problems]
+        return hashlib.sha256(repr((loaded.name, sampling, questions)).encode()).hexdigest()[:16]
+
     def _pose(self, problem: Problem, loaded: LoadedSuite) -> Posed:
         """The problem in the style in use."""
         style = self.config.selfplay.style

@@ -32,7 +32,7 @@ class SuiteScore(Struct, kw_only=True):
 
     @classmethod
     def from_json(cls, flat: dict[str, Any]) -> Self:
-        """Reads the flat form of a score that has no baseline."""
+        """Reads the flat form of a suite's score."""
         ks = [int(name.removeprefix("pass@")) for name in flat if name.removeprefix("pass@").isdecimal()]
         return cls(
             suite=flat["suite"],
@@ -41,4 +41,7 @@ class SuiteScore(Struct, kw_only=True):
             pass_at={k: flat[f"pass@{k}"] for k in ks},
             intervals={k: tuple(flat[f"pass@{k}_interval"]) for k in ks},
             format_loss=flat["format_loss"],
+            baseline=flat.get("baseline"),
+            gain=flat.get("gain"),
+            gain_interval=tuple(flat["gain_interval"]) if "gain_interval" in flat else None,
         )

@@ -13,7 +13,7 @@ from engine.evaluation.execution import CRUXEVAL_I, CRUXEVAL_O, LIVECODEBENCH_EX
 from engine.evaluation.livecodebench import LIVECODEBENCH
 from engine.evaluation.maths import MATH_SUITES
 from engine.evaluation.suite import LoadedSuite, Problem, Suite
-from engine.evaluation.tasks import TASKS, load_tasks
+from engine.evaluation.tasks import HELD_OUT, TASKS, load_held_out, load_tasks
 from engine.support import hub
 from engine.support.files import read_json_lines
 
@@ -23,10 +23,12 @@ SUITES = {suite.name: suite for suite in (*_CODE, *MATH_SUITES)}
 
 def load_suites(entries: Sequence[str], config: Config) -> list[LoadedSuite]:
     """Reads each benchmark, and each file of tasks."""
-    files = [entry for entry in entries if names_tasks(entry)]
+    files = [entry for entry in entries if entry.partition("=")[0] == TASKS]
     loaded = []
     for entry in entries:
-        if names_tasks(entry):
+        if entry == HELD_OUT:
+            loaded.append(load_held_out(config))
+        elif entry in files:
             name = f"{TASKS}-{files.index(entry) + 1}" if len(files) > 1 else TASKS
             loaded.append(load_tasks(name, entry.partition("=")[2], config))
         else:
@@ -35,14 +37,17 @@ def load_suites(entries: Sequence[str], config: Config) -> list[LoadedSuite]:
 
 
 def names_tasks(entry: str) -> bool:
-    return entry.partition("=")[0] == TASKS
+    """Whether the suite is asked and graded as self-play's tasks are."""
+    return entry == HELD_OUT or entry.partition("=")[0] == TASKS
 
 
 def load_suite(entry: str, limit: int | None = None) -> LoadedSuite:
     """Reads the benchmark that `entry` names: NAME or NAME=FILE."""
     name, _, file = entry.partition("=")
+    if name == HELD_OUT:
+        raise AzrError(f"The suite {HELD_OUT} takes no file. For your own, use {TASKS}=FILE.")
     if name not in SUITES:
-        raise AzrError(f"There is no suite {name}.{suggest(name, [*SUITES, TASKS])}")
+        raise AzrError(f"There is no suite {name}.{suggest(name, [*SUITES, HELD_OUT, TASKS])}")
     suite = SUITES[name]
     for module in suite.modules:
         package = module.partition(".")[0]

@@ -1,4 +1,4 @@
-"""A file of tasks as a suite, asked with the solver's prompts and graded as in training."""
+"""Tasks as a suite, asked with the solver's prompts and graded as in training."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from engine.config import Config
 from engine.errors import AzrError
+from engine.evaluation.families import generate, read_families
 from engine.evaluation.suite import LoadedSuite, Posed, Problem, one_by_one
 from engine.selfplay.grading import grade, validate
 from engine.selfplay.judge import Judge
@@ -15,12 +16,14 @@ from engine.selfplay.plugins import solvable_kinds
 from engine.selfplay.prompter import importable
 from engine.selfplay.reasons import Rejected
 from engine.selfplay.task import Task
-from engine.selfplay.task_file import Entry, read_seeds
+from engine.selfplay.task_file import Entry, entries_of, read_seeds
 from engine.support.concurrency import each_in_windows
 from engine.support.threads import run_in_thread
 from sandbox import Sandbox, open_sandbox
 
 TASKS = "tasks"
+HELD_OUT = "held-out"
+_HELD_OUT_ROUNDS = 2
 
 
 def load_tasks(name: str, file: str, config: Config) -> LoadedSuite:
@@ -30,6 +33,18 @@ def load_tasks(name: str, file: str, config: Config) -> LoadedSuite:
     entries = list(read_seeds(Path(file), solvable_kinds(config.selfplay)))
     if not entries:
         raise AzrError(f"{file} holds no task.")
+    return _as_suite(name, entries, config)
+
+
+def load_held_out(config: Config) -> LoadedSuite:
+    """The small tasks that come with azr."""
+    kinds = solvable_kinds(config.selfplay)
+    lines = generate(read_families(Path(__file__).with_name("held_out.toml")), _HELD_OUT_ROUNDS)
+    entries = [entries_of(line, f"{HELD_OUT} {number}", kinds)[0] for number, line in enumerate(lines)]
+    return _as_suite(HELD_OUT, entries, config)
+
+
+def _as_suite(name: str, entries: Sequence[Entry], config: Config) -> LoadedSuite:
     chosen = entries[: config.evaluation.limit]
     tasks = run_in_thread(partial(_validate_all, chosen, config))
     return LoadedSuite(

@@ -57,8 +57,8 @@ def _over_kinds(counts: Mapping[str, Mapping[str, int]]) -> Counter[str]:
 def _rejections(step: StepSummary) -> dict[str, float]:
     """The share of all proposals that each reason rejected."""
     rejected = _over_kinds(step.rejections)
-    proposals = rejected.total() + _over_kinds(step.learnability).total()
-    return {reason: count / proposals for reason, count in rejected.items()}
+    invalid_share = 1 - (step.valid_rate or 0)
+    return {reason: invalid_share * count / rejected.total() for reason, count in rejected.items()}
 
 
 def _learnability(step: StepSummary) -> dict[str, float]:
@@ -76,6 +76,11 @@ _SECTIONS = {
         _Curve("Solver's reward", lambda step: _of_role(step.reward, "solve")),
         _Curve("Proposer's entropy", lambda step: _of_role(step.entropy, "propose")),
     ],
+    "Collapse": [
+        _Curve("Learnable tasks", lambda step: {_ALL: step.learnable_share}, _PERCENT),
+        _Curve("Programs of distinct structure", lambda step: {_ALL: step.distinct_share}, _PERCENT),
+        _Curve("Programs that ignore their input", lambda step: {_ALL: step.ignores_input_share}, _PERCENT),
+    ],
     "Curriculum": [
         _Curve("Rejections, as a share of proposals", _rejections, _PERCENT, breakdown=True),
         _Curve("Learnability of valid tasks", _learnability, _PERCENT, breakdown=True),
@@ -86,7 +91,9 @@ _SECTIONS = {
     ],
     "Updates": [
         _Curve("Gradient norm", lambda step: {_ALL: step.grad_norm}),
-        _Curve("Logprob mismatch", lambda step: {_ALL: fmean(step.mismatch.values())}),
+        _Curve(
+            "Logprob mismatch", lambda step: {_ALL: fmean(step.mismatch.values()) if step.mismatch else None}
+        ),
         _Curve("Fresh mismatch", lambda step: {_ALL: step.fresh_mismatch}, ".1~e"),
     ],
     "Time": [_Curve("Seconds in a step", lambda step: {_ALL: step.seconds})],
@@ -115,9 +122,8 @@ def chart_sections(runs: Sequence[History]) -> dict[str, list[Chart]]:
         ]
         sections[section] = [chart for chart in charts if chart.traces]
     sections["Time"].append(_busy_chart(runs))
-    if any(run.evaluations for run in runs):
-        sections["Learning"].insert(0, _evaluation_chart(runs))
-    return sections
+    sections = {"Evaluation": _evaluation_charts(runs), **sections}
+    return {section: charts for section, charts in sections.items() if charts}
 
 
 def smooth(values: Sequence[float], window: int) -> list[float]:
@@ -172,18 +178,37 @@ def _breakdown_chart(runs: Sequence[History], curve: _Curve) -> Chart:
     return Chart(curve.title, curve.ticks, traces, legend=True)
 
 
-def _evaluation_chart(runs: Sequence[History]) -> Chart:
-    lines: dict[str, _Points] = defaultdict(dict)
+def _evaluation_charts(runs: Sequence[History]) -> list[Chart]:
+    """A chart for each suite. One run has a line for each part too; several have only their own."""
+    lines: dict[str, dict[str, list[EvaluationRecord]]] = defaultdict(lambda: defaultdict(list))
     for run in runs:
         for evaluation in run.evaluations:
-            suite = evaluation.score.suite
-            name = f"{run.name} {suite}" if len(runs) > 1 else suite
-            lines[name][evaluation.version] = evaluation.score.pass_at[1] / 100
-    traces = [
-        _line(name, points, colour) | {"mode": "lines+markers"}
-        for (name, points), colour in zip(lines.items(), cycle(COLOURS))
+            suite, _, part = evaluation.score.suite.partition(":")
+            if len(runs) == 1:
+                lines[suite][part or _ALL].append(evaluation)
+            elif not part:
+                lines[suite][run.name].append(evaluation)
+    colours = key_colours(runs)
+    return [
+        Chart(
+            f"{suite}: pass@1, with 95% intervals",
+            _PERCENT,
+            [_score_line(name, scored, colours.get(name, _GREY)) for name, scored in by_name.items()],
+            legend=True,
+        )
+        for suite, by_name in lines.items()
     ]
-    return Chart("Evaluation, pass@1", _PERCENT, traces, legend=True)
+
+
+def _score_line(name: str, evaluations: Sequence[EvaluationRecord], colour: str) -> dict[str, Any]:
+    scores = [evaluation.score for evaluation in evaluations]
+    points = {evaluation.version: evaluation.score.pass_at[1] / 100 for evaluation in evaluations}
+    bars = {
+        "array": [(score.intervals[1][1] - score.pass_at[1]) / 100 for score in scores],
+        "arrayminus": [(score.pass_at[1] - score.intervals[1][0]) / 100 for score in scores],
+        "thickness": 1,
+    }
+    return _line(name, points, colour) | {"mode": "lines+markers", "error_y": bars}
 
 
 def _busy_chart(runs: Sequence[History]) -> Chart:

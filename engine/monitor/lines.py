@@ -52,6 +52,14 @@ def score_line(score: SuiteScore) -> str:
     return "  ".join(parts)
 
 
+def gain_line(score: SuiteScore) -> str:
+    """A score that was taken during training, beside the starting policy's."""
+    how = "greedy" if score.samples == 1 else "sampled"
+    before_and_after = f"before {score.baseline:4.1f}%  after {score.pass_at[1]:4.1f}%"
+    gain = f"gain {score.gain:+5.1f}{_interval(score.gain_interval, sign='+')}"
+    return f"{score.suite:<26} {how:<7}  {before_and_after}  {gain}"
+
+
 def _role_rewards(summary: StepSummary) -> str:
     means = []
     for role in ("propose", "solve"):

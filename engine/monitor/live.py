@@ -39,6 +39,7 @@ class Monitor:
         self.metrics.scores |= {suite: percent / 100 for suite, percent in passed.items()}
         self.track(version, {"evaluation": passed})
         log.info("evaluated", version=version, **passed)
+        self.terminal.show_gains(scores)
 
     def flagged(self, flags: Iterable[FlagRecord]) -> None:
         for flag in flags:

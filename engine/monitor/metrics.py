@@ -57,6 +57,21 @@ _STEP_GAUGES = (
     _StepGauge(
         "new_task_ratio", "Share of proposals that were valid and new.", lambda step: step.new_task_rate
     ),
+    _StepGauge(
+        "learnable_ratio",
+        "Share of valid tasks that some probes solved, but not all.",
+        lambda step: step.learnable_share,
+    ),
+    _StepGauge(
+        "distinct_program_ratio",
+        "Programs that differ in more than names and constants, as a share of the valid ones.",
+        lambda step: step.distinct_share,
+    ),
+    _StepGauge(
+        "ignores_input_ratio",
+        "Share of working programs whose output does not depend on their input.",
+        lambda step: step.ignores_input_share,
+    ),
     _StepGauge("reward", "Mean reward.", lambda step: step.reward, _BATCH),
     _StepGauge(
         "reward_figure",

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from statistics import fmean, median
 
@@ -43,15 +43,26 @@ class _ReportedRun:
         """The headline figures, by their labels."""
         steps = self.history.steps
         token_rate = sum(step.sampled_tokens for step in steps) / sum(step.seconds for step in steps)
-        late_novelty = fmean(step.new_task_rate or 0 for step in steps[-_LATE_STEPS:])
+        late = steps[-_LATE_STEPS:]
         [(usual_limit, _)] = Counter(step.bottleneck for step in steps).most_common(1)
         return {
             "steps": f"{len(steps)} of {self.config.steps}",
             "median step": f"{median(step.seconds for step in steps):.1f} s",
             "sampled tokens/s": f"{token_rate:,.0f}",
-            "valid and new, lately": f"{late_novelty:.0%}",
+            **self._gains(),
+            "valid and new, lately": _mean_share(step.new_task_rate for step in late),
+            "learnable, lately": _mean_share(step.learnable_share for step in late),
             "limited by": usual_limit,
             "flags": str(sum(self.flag_counts.values())),
+        }
+
+    def _gains(self) -> dict[str, str]:
+        """Each whole suite's latest gain over the starting policy."""
+        scores = {record.score.suite: record.score for record in self.history.evaluations}
+        return {
+            f"{suite}, from {score.baseline:.0f}% to {score.pass_at[1]:.0f}%": f"{score.gain:+.1f} points"
+            for suite, score in scores.items()
+            if score.gain is not None and ":" not in suite
         }
 
     def examples(self, late: bool) -> Iterator[TaskRecord]:
@@ -61,6 +72,11 @@ class _ReportedRun:
         for kind in self.history.steps[0].solve_rate:
             for row in database.select(self._run.path, query, kind, _EXAMPLES_OF_A_KIND):
                 yield as_record("tasks", row)
+
+
+def _mean_share(shares: Iterable[float | None]) -> str:
+    measured = [share for share in shares if share is not None]
+    return f"{fmean(measured):.0%}" if measured else "none"
 
 
 def render_report(runs: Sequence[Run]) -> str:

@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from collections.abc import Sequence
 from statistics import fmean
 from typing import Self
 
@@ -11,7 +12,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from engine.monitor.lines import printable, step_line
+from engine.evaluation.result import SuiteScore
+from engine.monitor.lines import gain_line, printable, step_line
 from engine.store.records import StepSummary
 from engine.support.activity import Activity
 from engine.support.log import Event
@@ -47,8 +49,13 @@ class Terminal:
         self._last_step_time = time.monotonic()
         line = step_line(summary)
         if not self._is_live:  # A file has no live view, so its lines carry the view's figures.
-            line = "  ".join([line, *self._figures()])
+            line = "  ".join([line, *self._health(), *self._figures()])
         self._print(line)
+
+    def show_gains(self, scores: Sequence[SuiteScore]) -> None:
+        for score in scores:
+            if score.gain is not None:
+                self._print(gain_line(score))
 
     def show_event(self, event: Event) -> None:
         if event.level != "debug" and event.name != "step":
@@ -69,7 +76,20 @@ class Terminal:
             Text(limit, "dim"),
         )
         indent = " " * len(self._elapsed())
-        return Group(bar, Text("  ".join([indent, *self._figures()]), "dim"))
+        rows = [self._health(), self._figures()]
+        return Group(bar, *(Text("  ".join([indent, *row]), "dim") for row in rows if row))
+
+    def _health(self) -> list[str]:
+        """The shares that show a collapse, of those that the last step could measure."""
+        if not self._recent:
+            return []
+        step = self._recent[-1]
+        shares = {
+            "learnable": step.learnable_share,
+            "distinct": step.distinct_share,
+            "ignore input": step.ignores_input_share,
+        }
+        return [f"{name} {share:.0%}" for name, share in shares.items() if share is not None]
 
     def _figures(self) -> list[str]:
         rate = f"{self._activity.token_rate():,.0f} tokens/s"

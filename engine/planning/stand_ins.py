@@ -70,6 +70,8 @@ class ModelSandbox:
     async def run(
         self, program: str, arguments: str, *, cpu_seconds: float | None = None, interpreter: int = 0
     ) -> sandbox.Result:
+        if arguments != IDENTITY.inputs[0]:  # Another input is being tried, to see if the program heeds it.
+            return sandbox.Result(sandbox.Status.OK, text="1", value=1)
         fails = interpreter == 0 and self._rng.random() >= self._valid.get(program, 1)
         await trio.sleep(_GATE_SECONDS / RUNS)
         if fails:

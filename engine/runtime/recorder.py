@@ -1,12 +1,10 @@
-"""What happens to a finished step: it is screened, summed up, stored and shown, and now and then scored."""
+"""What happens to a finished step: it is screened, summed up, stored and shown."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import trio
 
-from engine.evaluation.answers import Answerer
-from engine.evaluation.scores import grade_suite
 from engine.monitor.live import Monitor
 from engine.planning.useful import UsefulWork
 from engine.runtime.setup import RunSetup
@@ -66,22 +64,6 @@ class Recorder:
         self.activity.steps_done = outcome.step + 1
         self.monitor.step_finished(summary)
         self._heed(rows.flags)
-
-    async def evaluate(self, version: int, answerer: Answerer) -> None:
-        """Scores the suites, if they are due. The samplers must stay on `version` meanwhile."""
-        config = self.setup.config
-        suites = self.setup.rules.suites
-        due = version % config.evaluation.every == 0 or version == config.steps
-        if not (suites and due):
-            return
-        scores = []
-        with self.activity.busy["evaluation"]:
-            for suite in suites:
-                answers = await answerer.answer(suite)
-                verdicts = await grade_suite(suite, answers, config.sandbox, self.activity.tick)
-                scores += verdicts.scores()
-        await trio.to_thread.run_sync(self.directory.record_evaluation, version, scores)
-        self.monitor.evaluated(version, scores)
 
     def _rows(self, played: Outcome | Seeded) -> Rows:
         return rows_of(played, self.setup.model.tokenizer, self.setup.rules.screen)

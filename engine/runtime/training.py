@@ -11,6 +11,7 @@ from engine.evaluation.answers import Answerer
 from engine.learning.client import LearnerClient, open_learner
 from engine.node.restarts import Restarts
 from engine.node.snapshots import Snapshots
+from engine.runtime.examiner import Examiner
 from engine.runtime.recorder import Recorder
 from engine.runtime.setup import RunSetup
 from engine.runtime.stopping import Stopping
@@ -72,7 +73,14 @@ class Training:
             prompter = Prompter.of(config, self.setup.model.tokenizer)
             await each(prompter.check_limits, self.setup.rules.kinds.values())
             judge = Judge(CountedRunner(box, self.activity))
-            game = Game(config.selfplay, judge, prompter, sampler.sample, self.activity)
+            game = Game(
+                config.selfplay,
+                judge,
+                prompter,
+                sampler.sample,
+                self.activity,
+                repeats_have_fixed_reward=config.rewards.is_fixed_for_repeats,
+            )
             while not is_finished(self.setup, self.directory):
                 try:
                     await self._attempt(game, sampler)
@@ -93,7 +101,13 @@ class Training:
         buffers = await trio.to_thread.run_sync(self.directory.roll_back, self.setup.rules.kinds)
         version = self.directory.version
         self.activity.steps_done = version
-        answerer = Answerer(config, model.tokenizer, model.shape.context, sampler.sample)
+        examiner = Examiner(
+            suites=self.setup.rules.suites,
+            answerer=Answerer(config, model.tokenizer, model.shape.context, sampler.sample),
+            directory=self.directory,
+            activity=self.activity,
+            monitor=self.recorder.monitor,
+        )
         recorded = RisingValue(version)
 
         async def record(outcome: Outcome) -> None:
@@ -101,7 +115,7 @@ class Training:
                 await self.snapshots.now_serving(outcome.weights)
             await self.recorder.step(outcome)
             async with until(stop):
-                await self.recorder.evaluate(outcome.weights.version, answerer)
+                await examiner.evaluate(outcome.weights.version)
             recorded.rise(outcome.weights.version)
 
         async with self._open_learner(version) as learner, background(partial(self._pass_on_stop, learner)):
@@ -110,7 +124,7 @@ class Training:
                 log.info("resumed", step=version)
             buffers = buffers or await self._seed(game)
             if not self.directory.has_evaluation(version):  # A stop may have cut it short.
-                await self.recorder.evaluate(version, answerer)
+                await examiner.evaluate(version)
             schedule = Schedule(
                 config=config,
                 kinds=self.setup.rules.kinds,

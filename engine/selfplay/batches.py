@@ -91,7 +91,7 @@ class Scorer:
     async def proposer(
         self, kind: Kind, episodes: Sequence[Episode], new: Sequence[bool], pool: Sequence[Task]
     ) -> Scored:
-        """`new` says which proposals added a task to the buffer, and `pool` is what they drew from."""
+        """`new` says which proposals were valid and no repeat, and `pool` is what they drew from."""
 
         def score() -> list[tuple[Episode, Rollout, float]]:
             bonuses = Bonuses(self._settings, kind, pool)
@@ -125,8 +125,9 @@ class Scorer:
 class Round(Struct):
     """A kind's episodes of one step, committed and scored."""
 
+    kind: Kind
     episodes: list[Episode]
-    new: list[bool]  # whether each proposal added a task to the buffer
+    new: list[bool]  # whether each proposal was valid, and no repeat
     proposer: Scored | None  # None only with proposing off
     solver: Scored
     buffer_size: int

@@ -1,12 +1,14 @@
 """The memory of valid tasks that references and fallback tasks are drawn from."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from random import Random
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from engine.config import Config
+from engine.config import Config, SelfPlay
+from engine.selfplay.structure import structure
 from engine.selfplay.task import Task
 
 # Each kind's tasks at one moment.
@@ -21,30 +23,68 @@ def rng_for(seed: int, *place: object) -> Random:
     return Random(repr((seed, *place)))
 
 
-class Buffer:
-    """Holds each task once. When it is full, a new task takes the place of a random one."""
+class Buffer(Sequence[Task]):
+    """Holds no repeat. When it is full, a new task takes the place of a random one."""
 
-    def __init__(self, capacity: int, tasks: Iterable[Task] = ()) -> None:
-        self._capacity = capacity
+    def __init__(self, settings: SelfPlay, tasks: Iterable[Task] = ()) -> None:
+        self._settings = settings
+        self._tasks: list[Task] = []
         self._keys: set[bytes] = set()
-        self.tasks: list[Task] = []
+        self._structures: Counter[str] = Counter()  # counted only under a limit
         rng = Random(0)
         for task in tasks:
             self.add(task, rng)
 
-    def add(self, task: Task, rng: Random) -> bool:
-        """Adds the task, and returns whether it was new."""
-        key = task.key()
-        if key in self._keys:
-            return False
-        self._keys.add(key)
-        if len(self.tasks) < self._capacity:
-            self.tasks.append(task)
-        else:
-            slot = rng.randrange(self._capacity)
-            self._keys.remove(self.tasks[slot].key())
-            self.tasks[slot] = task
-        return True
+    def __len__(self) -> int:
+        return len(self._tasks)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._tasks[index]
+
+    def __contains__(self, task: object) -> bool:
+        """Whether the task is a repeat: it is here, or as many of its structure are as may be."""
+        assert isinstance(task, Task)
+        if task.key() in self._keys:
+            return True
+        limit = self._settings.structure_limit
+        return limit is not None and self._structures[structure(task.program)] >= limit
+
+    def add(self, task: Task, rng: Random) -> None:
+        """Adds the task, unless it is a repeat."""
+        if task in self:
+            return
+        self._keys.add(task.key())
+        self._count(task, +1)
+        if len(self) < self._settings.buffer_size:
+            self._tasks.append(task)
+            return
+        slot = rng.randrange(len(self))
+        evicted = self._tasks[slot]
+        self._keys.remove(evicted.key())
+        self._count(evicted, -1)
+        self._tasks[slot] = task
+
+    def copy(self) -> "Buffer":
+        copy = Buffer(self._settings)
+        copy._tasks = self._tasks.copy()
+        copy._keys = self._keys.copy()
+        copy._structures = self._structures.copy()
+        return copy
+
+    def _count(self, task: Task, change: int) -> None:
+        if self._settings.structure_limit is None:
+            return
+        shape = structure(task.program)
+        self._structures[shape] += change
+        if not self._structures[shape]:
+            del self._structures[shape]
+
+
+class Offer(NamedTuple):
+    """A valid task for a buffer, and the share of probes that solved it."""
+
+    task: Task
+    success_rate: float | None
 
 
 class Buffers:
@@ -55,16 +95,21 @@ class Buffers:
 
     def __init__(self, config: Config, seeds: Pools) -> None:
         self._config = config
-        self._seeds = seeds
-        self._buffers = {kind: Buffer(config.selfplay.buffer_size, tasks) for kind, tasks in seeds.items()}
+        self._buffers = {kind: Buffer(config.selfplay, tasks) for kind, tasks in seeds.items()}
+        self._seeds = {kind: buffer.copy() for kind, buffer in self._buffers.items()}
         self._views: dict[int, dict[str, Sequence[Task]]] = defaultdict(dict)
 
-    def commit(self, step: int, kind: str, tasks: Iterable[Task | None]) -> list[bool]:
+    def commit(self, step: int, kind: str, offers: Iterable[Offer | None]) -> list[bool]:
         """Adds a step's tasks, and returns whether each was new. A kind's steps must come in order."""
         buffer = self._buffers[kind]
         rng = rng_for(self._config.seed, step, kind, "evictions")
-        new = [task is not None and buffer.add(replace(task, born=step), rng) for task in tasks]
-        self._views[step + self._config.max_lag + 1][kind] = tuple(buffer.tasks)
+        new = []
+        for offer in offers:
+            is_new = offer is not None and offer.task not in buffer
+            if offer and is_new and self._config.selfplay.keeps(offer.success_rate):
+                buffer.add(replace(offer.task, born=step), rng)
+            new.append(is_new)
+        self._views[step + self._config.max_lag + 1][kind] = buffer.copy()
         return new
 
     def take_pools(self, step: int) -> Pools:
@@ -73,7 +118,7 @@ class Buffers:
 
     def tasks(self) -> Pools:
         """What the buffers hold now."""
-        return {kind: tuple(buffer.tasks) for kind, buffer in self._buffers.items()}
+        return {kind: tuple(buffer) for kind, buffer in self._buffers.items()}
 
     def size(self, kind: str) -> int:
-        return len(self._buffers[kind].tasks)
+        return len(self._buffers[kind])

@@ -21,6 +21,8 @@ class ProposerContext(Struct):
     kind: Kind
     references: list[Task]
     helpers: list[str] = []
+    signature: str | None = None  # the parameters that `f` is asked to take
+    opening: str = ""  # the start of the proposal, which is written for the proposer
 
     def shorten(self) -> None:
         """Drops the longest reference. The identity task, with no helpers, is known to fit."""
@@ -45,7 +47,7 @@ class ProposerContext(Struct):
 
 
 def draw_context(kind: Kind, pools: Pools, settings: SelfPlay, rng: Random) -> ProposerContext:
-    """Draws the references, and any helpers, for one proposal."""
+    """Draws the references, and any signature and helpers, for one proposal."""
     if kind.builds_on:
         sources = [pools[name] for name in kind.builds_on if pools.get(name)] or [[kind.identity]]
         [source] = rng.choices(sources, weights=[len(source) for source in sources])
@@ -56,6 +58,10 @@ def draw_context(kind: Kind, pools: Pools, settings: SelfPlay, rng: Random) -> P
         weights = [task.born + 2 for task in pool]  # A seed, born at -1, weighs 1.
     drawn = rng.sample(pool, min(settings.references, len(pool)), counts=weights)
     context = ProposerContext(kind, list(dict.fromkeys(drawn)))
+    if settings.signatures:
+        context.signature = rng.choice(settings.signatures)
+        if settings.style == "compact" and kind.propose["compact"].template.rstrip().endswith("def f("):
+            context.opening = f"{context.signature}):\n    return"
     if settings.composite_rate and rng.random() < settings.composite_rate:
         plain = [task.program for task in pool if "def g_0" not in task.program]
         programs = rng.sample(plain, min(rng.randint(1, _MOST_HELPERS), len(plain)))

@@ -5,6 +5,7 @@ batch, not running ones. A buffer holds each task once.
 """
 
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from random import Random
 
 from msgspec import Struct
@@ -12,13 +13,15 @@ from msgspec.structs import replace
 
 from engine.config import SelfPlay
 from engine.messages import Completion, Request
-from engine.selfplay.buffer import Pools
+from engine.selfplay.buffer import Offer, Pools
 from engine.selfplay.context import draw_context
 from engine.selfplay.grading import grade, validate
+from engine.selfplay.input_use import ignores_input, returns_input
 from engine.selfplay.judge import Judge
 from engine.selfplay.programs import strip
 from engine.selfplay.prompter import Prompter
 from engine.selfplay.reasons import Reason, Rejected
+from engine.selfplay.redraw import redraw
 from engine.selfplay.task import Kind, Task
 from engine.support.activity import Activity
 
@@ -39,6 +42,7 @@ class Proposal(Struct):
     references: list[Task]
     task: Task | None = None
     reason: Reason | None = None
+    ignores_input: bool = False  # whether its program works, and gives the same output on other inputs
 
 
 class Episode(Struct):
@@ -48,6 +52,7 @@ class Episode(Struct):
     attempted: Task  # the proposed task if it is valid, else one from the buffer
     solutions: list[Rollout]  # by index, never by finishing order
     judge: Judge  # for a custom reward, which may run more programs
+    probed: bool = True  # whether it got all of the probes, which a repeat with a fixed reward does not need
 
     @property
     def task(self) -> Task | None:
@@ -60,6 +65,14 @@ class Episode(Struct):
             return None
         return sum(bool(probe.correct) for probe in self.solutions) / len(self.solutions)
 
+    def offer(self) -> Offer | None:
+        """What it has for the buffer. A repeat that was not probed stays one, whatever has been evicted."""
+        return Offer(self.task, self.success_rate()) if self.task and self.probed else None
+
+    def measured_rate(self) -> float | None:
+        """The success rate, if it rests on all of the probes."""
+        return self.success_rate() if self.probed else None
+
 
 class Game(Struct):
     """Plays episodes. `step` only tells the samplers how urgent a request is."""
@@ -69,17 +82,20 @@ class Game(Struct):
     prompter: Prompter
     sample: Callable[[Request], Awaitable[list[Completion]]]
     activity: Activity
+    repeats_have_fixed_reward: bool = False
 
     async def play(self, kind: Kind, pools: Pools, step: int, rng: Random) -> Episode:
-        proposal = await self.propose(kind, pools, step, rng) if self.settings.propose else None
+        settings = self.settings
+        proposal = await self.propose(kind, pools, step, rng) if settings.propose else None
         if proposal and proposal.task:
             task = proposal.task
-            attempts = self.settings.probes
+            is_settled = self.repeats_have_fixed_reward and task in pools[kind.name]
+            attempts = settings.solver_samples if is_settled else settings.probes
         else:
-            task = rng.choice(pools[kind.name] or [kind.identity])
-            attempts = self.settings.solver_samples
+            task = await self._draw_task(kind, pools, rng)
+            attempts = settings.solver_samples
         solutions = await self.solve(kind, task, attempts, step, rng)
-        return Episode(proposal, task, solutions, self.judge)
+        return Episode(proposal, task, solutions, self.judge, probed=attempts == settings.probes)
 
     async def propose(self, kind: Kind, pools: Pools, step: int, rng: Random) -> Proposal:
         form = kind.propose[self.settings.style]
@@ -90,12 +106,19 @@ class Game(Struct):
                 context.shorten()
                 prompt = await self.prompter.to_propose(context)
             [rollout] = await self._roll_out(prompt, form.stop, 1, step, rng)
+        proposal = Proposal(rollout, context.references)
         try:
-            draft = context.complete(form.read(rollout.text, self.settings))
+            draft = context.complete(form.read(context.opening + rollout.text, self.settings))
             with self.activity.episode_in("validating"):
-                return Proposal(rollout, context.references, task=await self.admit(kind, draft))
+                task = await self.admit(kind, redraw(draft, rng) if self.settings.redraw_inputs else draft)
+                proposal.ignores_input = await ignores_input(self.judge, kind, task)
         except Rejected as rejection:
-            return Proposal(rollout, context.references, reason=rejection.reason)
+            return replace(proposal, reason=rejection.reason)
+        if "ignores_input" in self.settings.reject and proposal.ignores_input:
+            return replace(proposal, reason=Reason.IGNORES_INPUT)
+        if "returns_input" in self.settings.reject and returns_input(self.judge, kind, task):
+            return replace(proposal, reason=Reason.RETURNS_INPUT)
+        return replace(proposal, task=task)
 
     async def admit(self, kind: Kind, draft: Task) -> Task:
         """The valid task that a draft makes. Raises `Rejected` if it fails a gate or cannot be shown."""
@@ -114,6 +137,14 @@ class Game(Struct):
         with self.activity.episode_in("grading"):
             verdicts = await grade(self.judge, kind, task, answers)
         return [replace(rollout, correct=right) for rollout, right in zip(rollouts, verdicts, strict=True)]
+
+    async def _draw_task(self, kind: Kind, pools: Pools, rng: Random) -> Task:
+        """A task from the buffer, with other inputs if they are to be redrawn and the program takes them."""
+        task = rng.choice(pools[kind.name] or [kind.identity])
+        if self.settings.redraw_inputs:
+            with suppress(Rejected), self.activity.episode_in("validating"):
+                return await self.admit(kind, redraw(task, rng))
+        return task
 
     async def _roll_out(
         self, prompt: Sequence[int], stop: tuple[str, ...], n: int, step: int, rng: Random

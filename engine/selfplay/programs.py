@@ -17,8 +17,26 @@ _LASTING_THREAD = ThreadPoolExecutor(1)
 complexipy = _LASTING_THREAD.submit(importlib.import_module, "complexipy").result()
 
 # A program may be nested too deeply for a tool that walks it, and stripping comes before the gates.
-_UNREADABLE = (SyntaxError, ValueError, RecursionError, MemoryError, tokenize.TokenError)
+UNREADABLE = (SyntaxError, ValueError, RecursionError, MemoryError, tokenize.TokenError)
 _DEFINITIONS = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.ClassDef)
+
+
+def parse(source: str) -> ast.Module:
+    """The source's syntax tree, with no warnings about it. Raises one of `UNREADABLE`."""
+    with warnings.catch_warnings(action="ignore"):
+        return ast.parse(source)
+
+
+def parse_call(arguments: str) -> ast.Call:
+    """The syntax tree of a call of `f` with these arguments. Raises one of `UNREADABLE`."""
+    match parse(f"f({arguments}\n)").body:
+        case [ast.Expr(value=ast.Call(func=ast.Name()) as call)]:
+            return call
+    raise ValueError("not one argument list")
+
+
+def arguments_of(call: ast.Call) -> str:
+    return ", ".join(map(ast.unparse, [*call.args, *call.keywords]))
 
 
 def _or_zero(measure: Callable[[str], float]) -> Callable[[str], float]:
@@ -29,7 +47,7 @@ def _or_zero(measure: Callable[[str], float]) -> Callable[[str], float]:
         try:
             with warnings.catch_warnings(action="ignore", category=SyntaxWarning):
                 return measure(program)
-        except _UNREADABLE:
+        except UNREADABLE:
             return 0.0
 
     return guarded
@@ -70,13 +88,12 @@ def strip(program: str, what: Collection[str]) -> str:
     if not what:
         return program
     try:
-        with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(program)
+        tree = parse(program)
         if "globals" in what:
             program = _without_globals(program, tree)
         if "comments" in what:
             program = _without_comments(tree)
-    except _UNREADABLE:
+    except UNREADABLE:
         pass  # The gates will say what is wrong with it.
     return program
 

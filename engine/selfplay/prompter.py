@@ -39,9 +39,13 @@ class Prompter:
     async def to_propose(self, context: ProposerContext) -> Sequence[int]:
         form = context.kind.propose[self.settings.style]
         text, opening = form.render(
-            self.settings, modules=self.modules, references=context.references, helpers=context.helpers
+            self.settings,
+            modules=self.modules,
+            references=context.references,
+            helpers=context.helpers,
+            signature=context.signature,
         )
-        return await self.tokenizer.encode(text, opening)
+        return await self.tokenizer.encode(text + context.opening, opening)
 
     async def to_solve(self, kind: Kind, task: Task) -> Sequence[int]:
         form = kind.solve[self.settings.style]

@@ -21,6 +21,9 @@ class Reason(StrEnum):
     NOT_DATA = "not_data"
     TOO_LARGE = "too_large"  # The program, an input or an output.
     NONDETERMINISTIC = "nondeterministic"
+    # These are gates only if `selfplay.reject` names them.
+    IGNORES_INPUT = "ignores_input"
+    RETURNS_INPUT = "returns_input"
 
 
 class Rejected(Exception):

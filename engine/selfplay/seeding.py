@@ -33,9 +33,7 @@ async def seed_buffers(
 ) -> Seeded:
     """Starts from the identity tasks and the valid `entries`, then adds what the model proposes."""
     settings = game.settings
-    buffers = {
-        name: Buffer(settings.buffer_size, tasks) for name, tasks in first_pools(settings, kinds).items()
-    }
+    buffers = {name: Buffer(settings, tasks) for name, tasks in first_pools(settings, kinds).items()}
     if entries:
         await _add_entries(game, kinds, buffers, entries, rng_for(seed, "file"))
 
@@ -47,10 +45,10 @@ async def seed_buffers(
     if settings.propose:
         await each(fill, [kind for kind in kinds.values() if not kind.builds_on])
         await each(fill, [kind for kind in kinds.values() if kind.builds_on])
-    elif bare := [name for name in kinds if not buffers[name].tasks]:
+    elif bare := [name for name in kinds if not buffers[name]]:
         raise AzrError(f"selfplay.seed_file has no valid {bare[0]} task. Remove it from selfplay.kinds.")
-    log.info("buffers seeded", **{name: len(buffers[name].tasks) for name in kinds})
-    return Seeded({name: tuple(buffer.tasks) for name, buffer in buffers.items()}, proposals)
+    log.info("buffers seeded", **{name: len(buffers[name]) for name in kinds})
+    return Seeded({name: tuple(buffer) for name, buffer in buffers.items()}, proposals)
 
 
 def first_pools(settings: SelfPlay, kinds: Mapping[str, Kind]) -> Pools:
@@ -74,7 +72,7 @@ async def _add_entries(
     rejected: Counter[str] = Counter()
     async for entry, result in each_in_windows(admit, entries):
         if isinstance(result, Task):
-            buffers.setdefault(entry.kind.name, Buffer(game.settings.buffer_size)).add(result, rng)
+            buffers.setdefault(entry.kind.name, Buffer(game.settings)).add(result, rng)
             continue
         rejected[result.value] += 1
         report = log.warning if rejected.total() <= _REJECTS_SHOWN else log.debug
@@ -90,11 +88,10 @@ async def _fill(game: Game, kind: Kind, buffers: Mapping[str, Buffer], seed: int
     buffer = buffers[kind.name]
     proposals: list[Proposal] = []
     for _ in range(settings.seed_rounds):
-        if len(buffer.tasks) >= enough:
+        if len(buffer) >= enough:
             break
-        pools = {name: other.tasks for name, other in buffers.items()}
         rngs = [rng_for(seed, "seeding", kind.name, len(proposals) + index) for index in range(size)]
-        batch = await each(partial(game.propose, kind, pools, SEEDING), rngs)
+        batch = await each(partial(game.propose, kind, buffers, SEEDING), rngs)
         proposals += batch
         for proposal, rng in zip(batch, rngs, strict=True):
             if proposal.task is not None:

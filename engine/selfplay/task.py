@@ -55,3 +55,8 @@ class Kind(Struct, frozen=True, kw_only=True):
     identity: Task = IDENTITY
     # If set, the proposer is shown one task of these kinds and keeps its program.
     builds_on: tuple[str, ...] = ()
+
+    @property
+    def has_plain_outputs(self) -> bool:
+        """Whether a task's outputs are simply what `f` returns."""
+        return self.run is _outputs

@@ -19,6 +19,9 @@ class StepSummary(Struct, kw_only=True):
 
     valid_rate: float | None
     new_task_rate: float | None
+    learnable_share: float | None = None
+    distinct_share: float | None = None
+    ignores_input_share: float | None = None
     valid: ByKind
     solve_rate: dict[str, float]
     rejections: dict[str, dict[str, int]]  # by kind and reason

@@ -63,7 +63,7 @@ def _proposed_tasks(outcome: Outcome) -> Iterator[TaskRecord]:
         for index, episode in enumerate(played.episodes):
             if episode.task:
                 yield _task(
-                    (outcome.step, kind, index), episode.task, played.new[index], episode.success_rate()
+                    (outcome.step, kind, index), episode.task, played.new[index], episode.measured_rate()
                 )
 
 

@@ -3,7 +3,7 @@
 import fcntl
 import json
 import shutil
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from engine.config import Config
 from engine.config_file import render, values
 from engine.errors import AzrError
 from engine.evaluation.result import SuiteScore
+from engine.evaluation.scores import Verdicts
 from engine.model.files import copy_tokenizer
 from engine.selfplay.buffer import Buffers
 from engine.selfplay.seeding import SEEDING
@@ -26,6 +27,7 @@ from engine.store.run import START
 
 CONFIG = "config.toml"
 _LOCK = "lock"
+_BASELINES = "baselines.json"
 
 
 class RunDir:
@@ -100,6 +102,15 @@ class RunDir:
     def record_evaluation(self, version: int, scores: Sequence[SuiteScore]) -> None:
         rows = [(version - 1, score.suite, json.dumps(score.as_json())) for score in scores]
         database.insert(self.path, {"evaluations": rows})
+
+    def write_baselines(self, verdicts: Mapping[str, Verdicts]) -> None:
+        """Keeps the starting policy's verdicts, by a digest of how each suite was asked."""
+        (self.scratch / _BASELINES).write_bytes(msgspec.json.encode(verdicts))
+        (self.scratch / _BASELINES).replace(self.path / _BASELINES)
+
+    def read_baselines(self) -> dict[str, Verdicts]:
+        file = self.path / _BASELINES
+        return msgspec.json.decode(file.read_bytes(), type=dict[str, Verdicts]) if file.exists() else {}
 
     def has_evaluation(self, version: int) -> bool:
         return bool(database.select(self.path, "SELECT 1 FROM evaluations WHERE step = ?", version - 1))

@@ -12,6 +12,7 @@ from engine.selfplay import programs
 from engine.selfplay.batches import Outcome, Round
 from engine.selfplay.episode import Proposal, Rollout
 from engine.selfplay.reasons import Reason
+from engine.selfplay.structure import structure
 from engine.selfplay.task import Task
 from engine.store.records import ByBatch, StepSummary
 
@@ -57,6 +58,11 @@ def summarize(outcome: Outcome, conditions: Conditions, flags: Mapping[str, int]
         precision=conditions.precision,
         valid_rate=_valid_share(proposals),
         new_task_rate=_mean(new for played in rounds.values() if played.proposer for new in played.new),
+        learnable_share=_mean(0 < rate < 1 for played in rounds.values() for rate in _measured_rates(played)),
+        distinct_share=_distinct_share(rounds.values()),
+        ignores_input_share=_mean(
+            proposal.ignores_input for proposal in proposals if proposal.task or proposal.ignores_input
+        ),
         valid=by_kind(lambda played: _valid_share(_proposals(played))),
         solve_rate=by_kind(_solve_rate),
         rejections=by_kind(_rejections),
@@ -125,11 +131,25 @@ def _malformed(rounds: Iterable[Round]) -> ByBatch:
 def _learnability(played: Round) -> dict[str, int]:
     """Valid tasks, by how many probes solved them."""
     counts = dict.fromkeys(_BANDS, 0)
-    for episode in played.episodes:
-        rate = episode.success_rate()
-        if rate is not None:
-            counts[_band(rate)] += 1
+    for rate in _measured_rates(played):
+        counts[_band(rate)] += 1
     return counts
+
+
+def _measured_rates(played: Round) -> list[float]:
+    return [rate for episode in played.episodes if (rate := episode.measured_rate()) is not None]
+
+
+def _distinct_share(rounds: Iterable[Round]) -> float | None:
+    """Distinct structures, as a share of the valid programs that the proposer wrote itself."""
+    written = [
+        structure(episode.task.program)
+        for played in rounds
+        if not played.kind.builds_on
+        for episode in played.episodes
+        if episode.task
+    ]
+    return len(set(written)) / len(written) if written else None
 
 
 def _band(success_rate: float) -> str:

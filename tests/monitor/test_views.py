@@ -124,6 +124,7 @@ def test_the_live_view_shows_the_time_left_the_pace_and_the_shares_unread(run):
     console = Console(width=80)
     with console.capture() as shown:
         console.print(terminal.view())
+    assert re.search(r"learnable \d+%  distinct \d+%  ignore input 0%", shown.get())
     assert re.search(r"malformed 20%  truncated 5%  1,234 tokens/s  2:05:\d\d left", shown.get())
 
 

@@ -7,6 +7,7 @@ from itertools import product
 import pytest
 
 from azr import open_run
+from bench.timing import SMALL_RUN
 from tests.runs import assert_whole, children, read_until, running, sets, wait_for
 
 # Each process imports this first. A line of the diary is: what, its start, its end, and the process.
@@ -129,7 +130,7 @@ def test_smollm2_takes_turns_with_sglang_on_two_ranks_through_a_killed_server_an
     settings = f"placement=turns max_lag=2 learner.ranks=2 learner.lora_rank={lora_rank} device=cpu"
     settings += " selfplay.batch_size=2 selfplay.seed_rounds=1 checkpoint.every=2 metrics.port=0"
     settings += " sampler.patience_seconds=20"
-    with running("quickstart", run, *sets(settings), *sampler_options("sglang"), until="step 2") as engine:
+    with running(SMALL_RUN, run, *sets(settings), *sampler_options("sglang"), until="step 2") as engine:
         [server] = children(engine, "sglang.launch_server")
         wait_for_a_turn(diary)
         server.kill()

@@ -27,11 +27,16 @@ groups:
           summary: GPU {{ $labels.gpu }} of {{ $labels.run }} is mostly idle. See the bottleneck, and `azr plan`.
 
       - alert: AzrCollapse
-        expr: avg_over_time(azr_new_task_ratio[30m]) < 0.1 or avg by (instance, job, run) (avg_over_time(azr_entropy_nats[30m])) < 0.02
-        for: 15m
+        expr: >
+          avg_over_time(azr_ignores_input_ratio[5m]) > 0.5
+          or avg_over_time(azr_distinct_program_ratio[5m]) < 0.2
+          or avg_over_time(azr_learnable_ratio[5m]) < 0.05
+          or avg_over_time(azr_new_task_ratio[5m]) < 0.1
+          or avg by (instance, job, run) (avg_over_time(azr_entropy_nats[5m])) < 0.02
+        for: 3m
         labels: {severity: warning}
         annotations:
-          summary: In {{ $labels.run }}, few proposals are valid and new, or the policy has almost no entropy left.
+          summary: In {{ $labels.run }}, the tasks have stopped teaching, or the policy has almost no entropy left. See the graph "Collapse".
 
       - alert: AzrLogprobMismatch
         expr: azr_fresh_mismatch_nats{precision="float32"} > 0.001 or azr_fresh_mismatch_nats{precision="bfloat16"} > 0.1

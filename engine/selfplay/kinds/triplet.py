@@ -13,7 +13,8 @@ Make it hard but fair. Good puzzles carry state through several steps, with data
 search or dynamic programming, and can still be worked out by careful thought alone.
 
 Rules for the program:
-{% include "program_rules" %}
+{% include "program_rules" %}{% if signature %}
+- `f` begins with `def f({{ signature }}):`.{% endif %}
 
 {% include "input_syntax" %}
 {% if references %}
@@ -59,13 +60,15 @@ print(f({{ task.inputs[0] }}))
 ARGUMENTS = r"""((?:'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+"|[^#'"\n])*)"""
 # A line that prints one call of f, and perhaps ends in a comment.
 CALL = re.compile(rf"^print\(f\({ARGUMENTS}\)\)[ \t]*(?:#.*)?$", re.MULTILINE)
+# A line with one call of f, which it prints, assigns or only makes.
+_ANY_CALL = re.compile(rf"^(?:(print\()|\w+ = )?f\({ARGUMENTS}\)(?(1)\))[ \t]*(?:#.*)?$", re.MULTILINE)
 
 
 def proposer_forms(goal: str) -> dict[Style, Form[Task]]:
     """The prompts for a program and one input. `goal` tells a reasoning proposer what the solver must do."""
     return {
         "reasoning": Form(_REASONING.replace("GOAL", goal), _read_blocks),
-        "compact": Form(_COMPACT, _read_script, stop=("```",)),
+        "compact": Form(_COMPACT, _read_script, stop=("```", "# Output")),
     }
 
 
@@ -76,5 +79,5 @@ def _read_blocks(answer: str, _: SelfPlay) -> Task | None:
 
 
 def _read_script(text: str, _: SelfPlay) -> Task | None:
-    call = CALL.search(text)
-    return Task("def f(" + text[: call.start()].rstrip(), (call[1],)) if call else None
+    call = _ANY_CALL.search(text)
+    return Task("def f(" + text[: call.start()].rstrip(), (call[2],)) if call else None
