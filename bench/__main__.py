@@ -22,6 +22,7 @@ Name = Literal[
     "endurance",
     "schedule",
     "turns",
+    "learning",
     "simulated",
     "commands",
 ]
