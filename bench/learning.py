@@ -1,4 +1,4 @@
-"""What lag and the loss do to learning: real runs of a tiny model, scored on tasks that they never saw."""
+"""What lag and the loss do to learning: real runs of a tiny model, scored on questions new to it."""
 
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence

@@ -19,6 +19,7 @@ from engine.evaluation.families import Family
 from engine.selfplay.kinds import KINDS
 from engine.selfplay.task import Task
 from engine.selfplay.task_file import TaskLine
+from sandbox import usable_cores
 
 _END = "<|end|>"
 _VOCABULARY = 512
@@ -35,6 +36,7 @@ def pretrain(
     scripts = _scripts(list(families.values()), play, set(map(repr, unseen)))
     tokenizer = _train_tokenizer(list(islice(scripts, 5000)))
     torch.manual_seed(0)
+    torch.set_num_threads(usable_cores())
     model = _new_model(tokenizer)
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), fused=True)
     rate = torch.optim.lr_scheduler.OneCycleLR(

@@ -61,7 +61,6 @@ class Synchronous(Schedule):
         solved = await each(solve, indices)
         new = self.buffers.commit(step, kind.name, [episode.offer() for episode in probed])
         return Round(
-            kind=kind,
             episodes=solved,
             new=new,
             proposer=await self.scorer.proposer(kind, probed, new, pools[kind.name]),

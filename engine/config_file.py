@@ -189,6 +189,14 @@ def check_patience(config: Config) -> None:
         )
 
 
+def _is_parameter_list(text: str) -> bool:
+    try:
+        compile(f"def f({text}): pass", "<signature>", "exec")
+    except (SyntaxError, ValueError):
+        return False
+    return bool(text.strip())
+
+
 def _check_together(config: Config) -> None:
     """Refuses settings that are each valid, but that rule each other out."""
     play = config.selfplay
@@ -202,6 +210,15 @@ def _check_together(config: Config) -> None:
         raise AzrError(
             'selfplay.baseline = "task" compares a task\'s samples. Raise selfplay.solver_samples.'
         )
+    if play.keep == "learnable" and play.probes < 2:
+        raise AzrError(
+            'With one probe, selfplay.keep = "learnable" would keep no task. Raise selfplay.probes.'
+        )
+    for signature in play.signatures:
+        if not _is_parameter_list(signature):
+            raise AzrError(
+                f"Bad value {signature!r} in selfplay.signatures. Give parameters, such as 'a, b'."
+            )
     if not play.propose and not play.seed_file:
         raise AzrError("With selfplay.propose off, the tasks must come from selfplay.seed_file. Set it.")
     if config.learner.lora_rank and sampler.sync == "broadcast":

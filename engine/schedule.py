@@ -118,7 +118,7 @@ class Schedule:
         if play.propose:
             proposer = await self.scorer.proposer(kind, episodes, new, pools[kind.name])
             self._offer(state, proposer)
-        state.rounds[kind.name] = Round(kind, episodes, new, proposer, solver, buffer_size=size)
+        state.rounds[kind.name] = Round(episodes, new, proposer, solver, buffer_size=size)
         state.announce()
 
     async def _episode(self, kind: Kind, pools: Pools, step: int, index: int) -> Episode:

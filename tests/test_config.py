@@ -46,6 +46,8 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path):
         ("max_lag = -1", "for max_lag. Expected `int` >= 0"),
         ("steps = '3'", "for steps. Expected `int`, got `str`"),
         ("[learner]\nlearning_rate = nan", "for learner.learning_rate"),
+        ("[selfplay]\nsignatures = ['x', 'def f(x)']", "'def f(x)' in selfplay.signatures"),
+        ("[selfplay]\nkeep = 'learnable'\nprobes = 1", "Raise selfplay.probes"),
         ("[selfplay]\nsolver_samples = 9", "at most selfplay.probes, which is 8"),
         ("[sampler]\nbackend = 'builtin'\nurls = ['http://127.0.0.1:1']", 'Set sampler.backend = "sglang"'),
         ("[sampler]\nbackend = 'sglang'\nurls = ['localhost:1']", "Did you mean http://localhost:1?"),

@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 from trio.testing import MockClock
 
-from engine.config import Config, Rewards
+from engine.config import Config, Rewards, SelfPlay
 from engine.messages import Completion, Request, Weights
 from engine.node.memory_plan import MemoryPlan
 from engine.node.restarts import Restarts
@@ -69,6 +69,22 @@ class _StepEnd(NamedTuple):
     syncing: float
 
 
+def _without_text(play: SelfPlay) -> SelfPlay:
+    """The settings less all that read or change a task's text. The workload already has their effect."""
+    return replace(
+        play,
+        style="compact",
+        references=0,
+        composite_rate=0,
+        strip=(),
+        reject=(),
+        structure_limit=None,
+        keep="valid",
+        signatures=(),
+        redraw_inputs=False,
+    )
+
+
 class Simulation:
     """One simulated run. `config` must have its layout set. By default, `memory` is as azr would plan it."""
 
@@ -81,7 +97,7 @@ class Simulation:
         self._config = replace(
             config,
             steps=self._measured + 2 * self._wave,
-            selfplay=replace(config.selfplay, style="compact", references=0, composite_rate=0, strip=()),
+            selfplay=_without_text(config.selfplay),
             rewards=Rewards(),
             sampler=replace(config.sampler, patience_seconds=math.inf),
         )

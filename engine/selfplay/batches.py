@@ -125,7 +125,6 @@ class Scorer:
 class Round(Struct):
     """A kind's episodes of one step, committed and scored."""
 
-    kind: Kind
     episodes: list[Episode]
     new: list[bool]  # whether each proposal was valid, and no repeat
     proposer: Scored | None  # None only with proposing off

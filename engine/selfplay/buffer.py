@@ -23,13 +23,21 @@ def rng_for(seed: int, *place: object) -> Random:
     return Random(repr((seed, *place)))
 
 
+class Offer(NamedTuple):
+    """A valid task for a buffer, and the share of probes that solved it."""
+
+    task: Task
+    success_rate: float | None
+
+
 class Buffer(Sequence[Task]):
-    """Holds no repeat. When it is full, a new task takes the place of a random one."""
+    """Holds each task once. When it is full, a new task takes the place of a random one."""
 
     def __init__(self, settings: SelfPlay, tasks: Iterable[Task] = ()) -> None:
         self._settings = settings
         self._tasks: list[Task] = []
         self._keys: set[bytes] = set()
+        self._turned_away: dict[bytes, None] = {}  # the keys of the latest new tasks that were not kept
         self._structures: Counter[str] = Counter()  # counted only under a limit
         rng = Random(0)
         for task in tasks:
@@ -42,18 +50,32 @@ class Buffer(Sequence[Task]):
         return self._tasks[index]
 
     def __contains__(self, task: object) -> bool:
-        """Whether the task is a repeat: it is here, or as many of its structure are as may be."""
+        """Whether the task is a repeat: it has been seen, or its structure is at the limit."""
         assert isinstance(task, Task)
-        if task.key() in self._keys:
+        key = task.key()
+        if key in self._keys or key in self._turned_away:
             return True
-        limit = self._settings.structure_limit
-        return limit is not None and self._structures[structure(task.program)] >= limit
+        # The proposer of many inputs is handed its program, and is not to blame for it.
+        return len(task.inputs) == 1 and self._is_at_limit(task)
+
+    def consider(self, offer: Offer, rng: Random) -> bool:
+        """Adds the task if the settings say to keep it, and returns whether it was new."""
+        if offer.task in self:
+            return False
+        if self._settings.keeps(offer.success_rate) and not self._is_at_limit(offer.task):
+            self.add(offer.task, rng)
+            return True
+        self._turned_away[offer.task.key()] = None
+        if len(self._turned_away) > self._settings.buffer_size:
+            del self._turned_away[next(iter(self._turned_away))]
+        return True
 
     def add(self, task: Task, rng: Random) -> None:
-        """Adds the task, unless it is a repeat."""
-        if task in self:
+        """Adds the task, unless it is here already."""
+        key = task.key()
+        if key in self._keys:
             return
-        self._keys.add(task.key())
+        self._keys.add(key)
         self._count(task, +1)
         if len(self) < self._settings.buffer_size:
             self._tasks.append(task)
@@ -68,8 +90,13 @@ class Buffer(Sequence[Task]):
         copy = Buffer(self._settings)
         copy._tasks = self._tasks.copy()
         copy._keys = self._keys.copy()
+        copy._turned_away = self._turned_away.copy()
         copy._structures = self._structures.copy()
         return copy
+
+    def _is_at_limit(self, task: Task) -> bool:
+        limit = self._settings.structure_limit
+        return limit is not None and self._structures[structure(task.program)] >= limit
 
     def _count(self, task: Task, change: int) -> None:
         if self._settings.structure_limit is None:
@@ -78,13 +105,6 @@ class Buffer(Sequence[Task]):
         self._structures[shape] += change
         if not self._structures[shape]:
             del self._structures[shape]
-
-
-class Offer(NamedTuple):
-    """A valid task for a buffer, and the share of probes that solved it."""
-
-    task: Task
-    success_rate: float | None
 
 
 class Buffers:
@@ -103,12 +123,8 @@ class Buffers:
         """Adds a step's tasks, and returns whether each was new. A kind's steps must come in order."""
         buffer = self._buffers[kind]
         rng = rng_for(self._config.seed, step, kind, "evictions")
-        new = []
-        for offer in offers:
-            is_new = offer is not None and offer.task not in buffer
-            if offer and is_new and self._config.selfplay.keeps(offer.success_rate):
-                buffer.add(replace(offer.task, born=step), rng)
-            new.append(is_new)
+        born = [offer and offer._replace(task=replace(offer.task, born=step)) for offer in offers]
+        new = [offer is not None and buffer.consider(offer, rng) for offer in born]
         self._views[step + self._config.max_lag + 1][kind] = buffer.copy()
         return new
 

@@ -6,7 +6,7 @@ from random import Random
 from msgspec import Struct
 from msgspec.structs import replace
 
-from engine.config import SelfPlay
+from engine.config import SelfPlay, Style
 from engine.selfplay.buffer import Pools
 from engine.selfplay.reasons import Reason, Rejected
 from engine.selfplay.task import Kind, Task
@@ -23,6 +23,12 @@ class ProposerContext(Struct):
     helpers: list[str] = []
     signature: str | None = None  # the parameters that `f` is asked to take
     opening: str = ""  # the start of the proposal, which is written for the proposer
+
+    def ask_for(self, signature: str, style: Style) -> None:
+        """Sets the signature. A script that breaks off at `def f(` runs on through it."""
+        self.signature = signature
+        if style == "compact" and self.kind.propose[style].template.rstrip().endswith("def f("):
+            self.opening = f"{signature}):\n    return"
 
     def shorten(self) -> None:
         """Drops the longest reference. The identity task, with no helpers, is known to fit."""
@@ -59,9 +65,7 @@ def draw_context(kind: Kind, pools: Pools, settings: SelfPlay, rng: Random) -> P
     drawn = rng.sample(pool, min(settings.references, len(pool)), counts=weights)
     context = ProposerContext(kind, list(dict.fromkeys(drawn)))
     if settings.signatures:
-        context.signature = rng.choice(settings.signatures)
-        if settings.style == "compact" and kind.propose["compact"].template.rstrip().endswith("def f("):
-            context.opening = f"{context.signature}):\n    return"
+        context.ask_for(rng.choice(settings.signatures), settings.style)
     if settings.composite_rate and rng.random() < settings.composite_rate:
         plain = [task.program for task in pool if "def g_0" not in task.program]
         programs = rng.sample(plain, min(rng.randint(1, _MOST_HELPERS), len(plain)))

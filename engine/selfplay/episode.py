@@ -22,6 +22,7 @@ from engine.selfplay.programs import strip
 from engine.selfplay.prompter import Prompter
 from engine.selfplay.reasons import Reason, Rejected
 from engine.selfplay.redraw import redraw
+from engine.selfplay.structure import structure
 from engine.selfplay.task import Kind, Task
 from engine.support.activity import Activity
 
@@ -43,6 +44,7 @@ class Proposal(Struct):
     task: Task | None = None
     reason: Reason | None = None
     ignores_input: bool = False  # whether its program works, and gives the same output on other inputs
+    structure: str | None = None  # of a valid program that the proposer wrote itself
 
 
 class Episode(Struct):
@@ -92,7 +94,9 @@ class Game(Struct):
             is_settled = self.repeats_have_fixed_reward and task in pools[kind.name]
             attempts = settings.solver_samples if is_settled else settings.probes
         else:
-            task = await self._draw_task(kind, pools, rng)
+            task = rng.choice(pools[kind.name] or [kind.identity])
+            with self.activity.episode_in("validating"):
+                task = await self._redrawn(kind, task, rng) or task
             attempts = settings.solver_samples
         solutions = await self.solve(kind, task, attempts, step, rng)
         return Episode(proposal, task, solutions, self.judge, probed=attempts == settings.probes)
@@ -110,7 +114,7 @@ class Game(Struct):
         try:
             draft = context.complete(form.read(context.opening + rollout.text, self.settings))
             with self.activity.episode_in("validating"):
-                task = await self.admit(kind, redraw(draft, rng) if self.settings.redraw_inputs else draft)
+                task = await self._redrawn(kind, draft, rng) or await self.admit(kind, draft)
                 proposal.ignores_input = await ignores_input(self.judge, kind, task)
         except Rejected as rejection:
             return replace(proposal, reason=rejection.reason)
@@ -118,7 +122,7 @@ class Game(Struct):
             return replace(proposal, reason=Reason.IGNORES_INPUT)
         if "returns_input" in self.settings.reject and returns_input(self.judge, kind, task):
             return replace(proposal, reason=Reason.RETURNS_INPUT)
-        return replace(proposal, task=task)
+        return replace(proposal, task=task, structure=None if kind.builds_on else structure(task.program))
 
     async def admit(self, kind: Kind, draft: Task) -> Task:
         """The valid task that a draft makes. Raises `Rejected` if it fails a gate or cannot be shown."""
@@ -138,13 +142,12 @@ class Game(Struct):
             verdicts = await grade(self.judge, kind, task, answers)
         return [replace(rollout, correct=right) for rollout, right in zip(rollouts, verdicts, strict=True)]
 
-    async def _draw_task(self, kind: Kind, pools: Pools, rng: Random) -> Task:
-        """A task from the buffer, with other inputs if they are to be redrawn and the program takes them."""
-        task = rng.choice(pools[kind.name] or [kind.identity])
+    async def _redrawn(self, kind: Kind, draft: Task, rng: Random) -> Task | None:
+        """The task with random inputs, if the settings ask for those and it is valid with them."""
         if self.settings.redraw_inputs:
-            with suppress(Rejected), self.activity.episode_in("validating"):
-                return await self.admit(kind, redraw(task, rng))
-        return task
+            with suppress(Rejected):
+                return await self.admit(kind, redraw(draft, rng))
+        return None
 
     async def _roll_out(
         self, prompt: Sequence[int], stop: tuple[str, ...], n: int, step: int, rng: Random

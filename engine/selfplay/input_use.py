@@ -3,16 +3,17 @@
 import ast
 from collections.abc import Callable, Iterator
 from copy import deepcopy
+from itertools import chain, islice
 from typing import NamedTuple
 
 from engine.selfplay.judge import Judge
-from engine.selfplay.programs import UNREADABLE, parse_call
+from engine.selfplay.programs import UNREADABLE, parse, parse_call
 from engine.selfplay.reasons import Reason, Rejected
 from engine.selfplay.task import Kind, Task
 
 
 class _Change(NamedTuple):
-    """One way to change a number, a text, and the items of a list."""
+    """One way to change a number, a text, and the items of a collection."""
 
     number: Callable[[float], float]
     text: Callable[[str], str]
@@ -23,12 +24,14 @@ class _Change(NamedTuple):
 _CHANGES = (
     _Change(lambda number: number + 1, lambda text: f"z{text}q", lambda items: items or [ast.Constant(1)]),
     _Change(lambda number: number - 1, lambda text: text[1:], lambda items: items[1:]),
+    _Change(lambda number: 1, lambda text: "7", lambda items: items[:1]),
     _Change(lambda number: 0, lambda text: "", lambda items: []),
     _Change(lambda number: -number - 2, lambda text: text[::-1].swapcase(), lambda items: items[::-1]),
     _Change(lambda number: 10 * number + 7, lambda text: f"{text} 7 {text}", lambda items: items + items),
 )
 # For an argument that holds no constant to change, such as a variable.
 _STAND_INS = ("3", "'zq'", "[3, 1]")
+_MOST_CONSTANTS = 4
 # A program that runs out of these on another input does look at it.
 _LIMITS = (Reason.TIMEOUT, Reason.MEMORY, Reason.TOO_LARGE)
 
@@ -51,7 +54,7 @@ async def ignores_input(judge: Judge, kind: Kind, task: Task) -> bool:
     if not arguments.strip():
         return True
     any_worked = False
-    for other in _other_inputs(arguments):
+    for other in _other_inputs(task.program, arguments):
         try:
             if await judge.outputs(task.program, [other]) != task.outputs:
                 return False
@@ -62,14 +65,14 @@ async def ignores_input(judge: Judge, kind: Kind, task: Task) -> bool:
     return any_worked
 
 
-def _other_inputs(arguments: str) -> Iterator[str]:
+def _other_inputs(program: str, arguments: str) -> Iterator[str]:
     """Argument lists like this one: with every argument changed, with the first, and with the last."""
     try:
         call = parse_call(arguments)
         given: list[ast.AST] = [*call.args, *call.keywords]
         old = [ast.unparse(argument) for argument in given]
         seen = [old]
-        for change in _CHANGES:
+        for change in chain(_CHANGES, islice(_toward_constants(program), _MOST_CONSTANTS)):
             new = [ast.unparse(_Changer(change).visit(deepcopy(argument))) for argument in given]
             for candidate in (new, new[:1] + old[1:], old[:-1] + new[-1:]):
                 if candidate not in seen:
@@ -77,12 +80,29 @@ def _other_inputs(arguments: str) -> Iterator[str]:
                     yield ", ".join(candidate)
     except UNREADABLE:
         return
-    for value in _STAND_INS:
-        yield ", ".join([value] * len(given))
+    unchanged = [len(set(versions)) == 1 for versions in zip(*seen, strict=True)]
+    if any(unchanged):
+        for value in _STAND_INS:
+            yield ", ".join(value if same else text for text, same in zip(old, unchanged, strict=True))
+
+
+def _toward_constants(program: str) -> Iterator[_Change]:
+    """For each constant of the program, a change that puts it into the input. It may be looked for there."""
+    for node in ast.walk(parse(program)):
+        if isinstance(node, ast.Constant) and isinstance(node.value, int | float | str):
+            yield _toward(node.value)
+
+
+def _toward(value: float | str) -> _Change:
+    return _Change(
+        lambda number: number if isinstance(value, str) else value,
+        lambda text: str(value),
+        lambda items: [ast.Constant(value), *items],
+    )
 
 
 class _Changer(ast.NodeTransformer):
-    """Changes every constant, list and tuple in an argument."""
+    """Changes every constant and collection in an argument."""
 
     def __init__(self, change: _Change) -> None:
         self._change = change
@@ -99,10 +119,18 @@ class _Changer(ast.NodeTransformer):
                 return ast.Constant(self._change.text(data.decode("latin-1")).encode())
         return node
 
-    def visit_List(self, node: ast.List | ast.Tuple) -> ast.AST:
+    def visit_List(self, node: ast.List | ast.Tuple | ast.Set) -> ast.AST:
         self.generic_visit(node)
         node.elts = self._change.items(node.elts)
         return node
 
     def visit_Tuple(self, node: ast.Tuple) -> ast.AST:
         return self.visit_List(node)
+
+    def visit_Set(self, node: ast.Set) -> ast.AST:
+        return self.visit_List(node)
+
+    def visit_Dict(self, node: ast.Dict) -> ast.Dict:
+        values = {key: self.visit(value) for key, value in zip(node.keys, node.values, strict=True)}
+        keys = self._change.items([key for key in node.keys if key])
+        return ast.Dict([*keys], [values.get(key, key) for key in keys])

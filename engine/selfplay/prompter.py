@@ -57,9 +57,12 @@ class Prompter:
 
     async def check_limits(self, kind: Kind) -> None:
         """Makes sure that the identity task fits, since every other fallback ends there."""
-        proposing = await self.to_propose(ProposerContext(kind, [kind.identity]))
-        solving = await self.to_solve(kind, kind.identity)
-        for prompt in (proposing, solving):
+        context = ProposerContext(kind, [kind.identity])
+        prompts = [await self.to_propose(context), await self.to_solve(kind, kind.identity)]
+        for signature in self.settings.signatures:
+            context.ask_for(signature, self.settings.style)
+            prompts.append(await self.to_propose(context))
+        for prompt in prompts:
             if not self.fits(prompt):
                 raise AzrError(
                     f"The shortest {kind.name} prompts take {len(prompt)} tokens. "

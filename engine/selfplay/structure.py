@@ -3,6 +3,7 @@
 import ast
 import builtins
 from collections.abc import Iterator
+from functools import lru_cache
 
 from engine.selfplay.programs import UNREADABLE, parse
 
@@ -11,10 +12,11 @@ _BUILTINS = frozenset(vars(builtins))
 _COSMETIC = ("annotation", "returns", "type_comment", "ctx", "name", "arg", "asname", "names")
 
 
+@lru_cache(maxsize=1024)
 def structure(program: str) -> str:
     """A text that is the same for programs that differ only in names, constants, comments and printing.
 
-    Built-in functions, methods and modules keep their names, since those say what a program does.
+    Built-in functions, methods and attributes keep their names, since those say what a program does.
     """
     try:
         tree = parse(program)

@@ -12,7 +12,6 @@ from engine.selfplay import programs
 from engine.selfplay.batches import Outcome, Round
 from engine.selfplay.episode import Proposal, Rollout
 from engine.selfplay.reasons import Reason
-from engine.selfplay.structure import structure
 from engine.selfplay.task import Task
 from engine.store.records import ByBatch, StepSummary
 
@@ -59,7 +58,7 @@ def summarize(outcome: Outcome, conditions: Conditions, flags: Mapping[str, int]
         valid_rate=_valid_share(proposals),
         new_task_rate=_mean(new for played in rounds.values() if played.proposer for new in played.new),
         learnable_share=_mean(0 < rate < 1 for played in rounds.values() for rate in _measured_rates(played)),
-        distinct_share=_distinct_share(rounds.values()),
+        distinct_share=_distinct_share(proposals),
         ignores_input_share=_mean(
             proposal.ignores_input for proposal in proposals if proposal.task or proposal.ignores_input
         ),
@@ -140,16 +139,9 @@ def _measured_rates(played: Round) -> list[float]:
     return [rate for episode in played.episodes if (rate := episode.measured_rate()) is not None]
 
 
-def _distinct_share(rounds: Iterable[Round]) -> float | None:
-    """Distinct structures, as a share of the valid programs that the proposer wrote itself."""
-    written = [
-        structure(episode.task.program)
-        for played in rounds
-        if not played.kind.builds_on
-        for episode in played.episodes
-        if episode.task
-    ]
-    return len(set(written)) / len(written) if written else None
+def _distinct_share(proposals: Iterable[Proposal]) -> float | None:
+    structures = [proposal.structure for proposal in proposals if proposal.structure is not None]
+    return len(set(structures)) / len(structures) if structures else None
 
 
 def _band(success_rate: float) -> str:

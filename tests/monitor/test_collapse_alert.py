@@ -69,7 +69,7 @@ async def play(tokenizer, judge, propose, steps):
             episodes.append(await game.play(kind, {kind.name: []}, step, rng))
         new = buffers.commit(step, kind.name, [episode.offer() for episode in episodes])
         batches = (await scorer.proposer(kind, episodes, new, []), await scorer.solver(kind, episodes))
-        rounds = {kind.name: Round(kind, episodes, new, *batches, buffer_size=0)}
+        rounds = {kind.name: Round(episodes, new, *batches, buffer_size=0)}
         yield summarize(Outcome(step, rounds, Update(), Weights(0, "", {}), 60, 0, 0), CONDITIONS, {})
 
 

@@ -39,8 +39,21 @@ def test_a_structure_is_a_repeat_while_the_buffer_has_its_limit_of_it():
     assert task(3, "x + 3") in earlier
 
 
+def test_the_limit_drops_no_seed_and_blames_no_proposer_for_a_program_that_it_was_handed():
+    buffer = Buffer(SelfPlay(structure_limit=1), map(task, range(5)))
+    assert buffer.consider(Offer(Task(task(0).program, ("1", "2"), ("1", "2")), 0.5), Random(0))
+    assert list(buffer) == [task(number) for number in range(5)]
+
+
 def test_a_task_that_is_not_learnable_can_be_new_without_being_kept():
     buffers = Buffers(Config("none", selfplay=SelfPlay(keep="learnable")), {"deduction": []})
-    offers = [Offer(task(1), 0), Offer(task(2), 0.5), Offer(task(3), 1), Offer(task(2), 0), None]
-    assert buffers.commit(0, "deduction", offers) == [True, True, True, False, False]
+    offers = [
+        Offer(task(1), 0),
+        Offer(task(2), 0.5),
+        Offer(task(3), 1),
+        Offer(task(2), 0),
+        Offer(task(3), 1),
+        None,
+    ]
+    assert buffers.commit(0, "deduction", offers) == [True, True, True, False, False, False]
     assert [kept.inputs for kept in buffers.tasks()["deduction"]] == [("2",)]

@@ -5,6 +5,7 @@ from random import Random
 
 import pytest
 
+from engine.errors import AzrError
 from engine.selfplay.buffer import Buffer
 from engine.selfplay.input_use import ignores_input
 from engine.selfplay.kinds import KINDS
@@ -45,6 +46,12 @@ def test_operators_built_ins_and_methods_do():
         ("def f(x):\n    first = x[0]\n    return 'a'", "[1, 2]", True),
         ("y = 2\ndef f(x): return y", "y", True),
         ("def f(x, y=0): return 7", "{}, y=None", True),
+        ("def f(x): return x * 0", "4", True),
+        ("y = 2\ndef f(a, b): return a", "y, 3", False),
+        ("def f(x): return x.count('e')", "'dog'", False),
+        ("def f(x): return x.isdigit()", "'dog'", False),
+        ("def f(x): return 55 in x", "{1, 2}", False),
+        ("def f(x): return x == 1234", "5", False),
         ("def f(x): return x > 100", "20", False),
         ("def f(x): return len(x)", "[]", False),
         ("def f(x): return len(x)", "{'a': 1}", False),
@@ -124,6 +131,17 @@ def test_redrawn_inputs_keep_their_types_and_their_keys():
         assert {type(number) for number in numbers} == {int}
         assert (text.count(", "), text[-1], table["name"] < 0, flag) == (1, "!", True, True)
         assert unreadable == "1) + g(2"
+
+
+async def test_a_proposal_that_a_redraw_would_break_keeps_its_own_input(script):
+    game, _ = script([triplet("[7][x]", 0)], redraw_inputs=True)
+    assert (await game.propose(DEDUCTION, EMPTY, 0, Random(0))).task.inputs == ("0",)
+
+
+async def test_a_signature_must_fit_the_prompt(script):
+    game, _ = script(style="compact", signatures=("x", "long" * 20), max_prompt_tokens=120)
+    with pytest.raises(AzrError, match="max_prompt_tokens"):
+        await game.prompter.check_limits(DEDUCTION)
 
 
 async def test_a_task_from_the_buffer_is_redrawn_unless_that_breaks_it(script):

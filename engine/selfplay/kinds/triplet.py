@@ -68,7 +68,7 @@ def proposer_forms(goal: str) -> dict[Style, Form[Task]]:
     """The prompts for a program and one input. `goal` tells a reasoning proposer what the solver must do."""
     return {
         "reasoning": Form(_REASONING.replace("GOAL", goal), _read_blocks),
-        "compact": Form(_COMPACT, _read_script, stop=("```", "# Output")),
+        "compact": Form(_COMPACT, _read_script, stop=("```",)),
     }
 
 
