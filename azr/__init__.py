@@ -22,10 +22,11 @@ if TYPE_CHECKING:
     from engine.planning.plan import Plan
     from engine.selfplay.custom_reward import Reward
     from engine.selfplay.episode import Episode, Proposal, Rollout
+    from engine.selfplay.fences import blocks
     from engine.selfplay.judge import Judge
     from engine.selfplay.kinds import KINDS
     from engine.selfplay.kinds.triplet import proposer_forms
-    from engine.selfplay.prompts import Form, blocks, last_block, whole_line
+    from engine.selfplay.prompts import Form, last_block, whole_line
     from engine.selfplay.reasons import Reason, Rejected
     from engine.selfplay.task import Kind, Task
     from engine.store.records import EvaluationRecord, FlagRecord, RolloutRecord, StepSummary, TaskRecord
@@ -95,10 +96,11 @@ _NAMES_BY_MODULE = {
     "engine.planning.plan": ["Plan"],
     "engine.selfplay.custom_reward": ["Reward"],
     "engine.selfplay.episode": ["Episode", "Proposal", "Rollout"],
+    "engine.selfplay.fences": ["blocks"],
     "engine.selfplay.judge": ["Judge"],
     "engine.selfplay.kinds": ["KINDS"],
     "engine.selfplay.kinds.triplet": ["proposer_forms"],
-    "engine.selfplay.prompts": ["Form", "blocks", "last_block", "whole_line"],
+    "engine.selfplay.prompts": ["Form", "last_block", "whole_line"],
     "engine.selfplay.reasons": ["Reason", "Rejected"],
     "engine.selfplay.task": ["Kind", "Task"],
     "engine.store.records": ["EvaluationRecord", "FlagRecord", "RolloutRecord", "StepSummary", "TaskRecord"],

@@ -82,7 +82,7 @@ def _scripts(families: Sequence[Family], play: SelfPlay, unseen: set[str]) -> It
             yield _proposal(kind, task, play)
             continue
         answered = task if rng.random() < _RIGHT_SHARE else _run(rng.choice(families).draw(kind, rng), play)
-        prompt, _ = KINDS[kind].solve["compact"].render(play, task=task)
+        prompt = KINDS[kind].solve["compact"].render(play, task=task)
         yield prompt + _answer(kind, answered)
 
 
@@ -98,8 +98,8 @@ def _run(line: TaskLine, play: SelfPlay) -> Task:
 def _proposal(kind: str, task: Task, play: SelfPlay) -> str:
     calls = [f"print(f({arguments}))\n" for arguments in task.inputs]
     if kind == "induction":
-        prompt, _ = KINDS[kind].propose["compact"].render(play, references=[task])
-        return prompt.removesuffix("print(f(") + "".join(calls[::-1]) + "```"
+        prompt = KINDS[kind].propose["compact"].render(play, references=[task])
+        return prompt.removesuffix("print(f") + "".join(calls[::-1]) + "```"
     return f"```python\n{task.program}\n\n{calls[0]}```"
 
 

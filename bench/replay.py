@@ -18,6 +18,7 @@ from typing import NamedTuple
 import tokenizers
 
 _OPEN_REQUESTS = 2048
+_OPENING_BYTES = 500  # of a request: enough for its frame, and the first words of its question
 _QUIET_SECONDS = 0.02
 _RELEASED_WHEN_QUIET = 64
 _THOUGHT = "Let me trace the loop again, and keep the running total after each item of the list. "
@@ -86,8 +87,9 @@ class Replay:
 
     def _reply(self, body: bytes) -> str:
         """The JSON of a sample: the thought, repeated to a log-normal length, and then an answer."""
-        first_ids = [int(digits) for digits in re.findall(rb"\d+", body[:100])[:8]]
-        answer = self._answer(opening=self._tokenizer.decode(first_ids))
+        first_ids = [int(digits) for digits in re.findall(rb"\d+", body[:_OPENING_BYTES])[:-1]]
+        frame_and_question = self._tokenizer.decode(first_ids)
+        answer = self._answer(opening=frame_and_question.rpartition("User:")[2][:40])
         ending = self._encode(f"</think><answer>{answer}</answer>")
 
         drawn = self._rng.lognormvariate(mu=math.log(self._mean_tokens) - 0.48, sigma=1)

@@ -141,7 +141,8 @@ def check(file: Path, /, *, overrides: Overrides = ()) -> None:
     """Validate tasks and grade answers, with no model. Prints a line of JSON for each.
 
     Args:
-        file: JSON Lines of kind, program, input (induction: inputs) and, optionally, answer.
+        file: JSON Lines of kind, program, input (induction: inputs) and, optionally, answer. A whole
+            `proposal` may stand for the task, and a whole `response` for the answer.
         overrides: KEY=VALUE, such as sandbox.cpu_seconds=10. May be repeated.
     """
     azr.check(file, overrides, on_result=lambda result: _print_json(result.as_json()))
@@ -165,8 +166,9 @@ def evaluate(
 
     Args:
         model: A Hugging Face id, a model or adapter folder, or a run's directory.
-        suite: NAME, or NAME=FILE to read the problems from a file; tasks=FILE for your own. May be repeated.
-        answers: JSON Lines of id and answer, to score in place of a model's.
+        suite: A benchmark's NAME, or NAME=FILE to read it from a file; held-out, which comes with azr; or
+            tasks=FILE for your own. May be repeated.
+        answers: JSON Lines of id and answer or response, to score in place of a model's.
         baseline: Another model or run to compare with.
         samples: Answers to each problem, for pass@k. By default one, greedy.
         limit: Score only the first problems of each suite.

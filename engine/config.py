@@ -46,6 +46,9 @@ class SelfPlay(Table, frozen=True):
     batch_size: Annotated[int, Meta(ge=2), doc("Episodes of each kind in a step (B).")] = 64
     references: Annotated[Natural, doc("Past tasks shown to the proposer (K).")] = 6
     probes: Annotated[Count, doc("Solver attempts that measure a task's difficulty (n).")] = 8
+    probes_need_tags: Annotated[
+        bool, doc("false: a right answer in the wrong tags still makes its task count as solved.")
+    ] = True
     solver_samples: Annotated[Count, doc("How many of an episode's probes are trained on.")] = 1
     induction_inputs: Annotated[int, Meta(ge=2), doc("Inputs of an induction task (N); half are hidden.")] = (
         10
@@ -82,7 +85,12 @@ class SelfPlay(Table, frozen=True):
         tuple[str, ...], doc("Parameter lists, such as 'a, b'. Each proposal is asked for one, at random.")
     ] = ()
     redraw_inputs: Annotated[bool, doc("Give every task's inputs random numbers and words.")] = False
-    prompts: Annotated[str | None, doc("A folder of templates, such as deduction.solve.jinja.")] = None
+    answers_must_run: Annotated[
+        bool, doc("A wrong answer that is no value, or that makes the program fail, counts as malformed.")
+    ] = False
+    prompts: Annotated[
+        str | None, doc("A folder of templates, such as deduction.solve.jinja or frame.jinja.")
+    ] = None
 
     @property
     def trained_roles(self) -> tuple[Role, ...]:
@@ -215,6 +223,11 @@ class EvaluationSettings(Table, frozen=True):
     temperature: Annotated[Positive, doc("Temperature, with more than one sample.")] = 0.6
     top_p: Annotated[float, Meta(gt=0, le=1), doc("Nucleus, with more than one sample.")] = 0.95
     max_tokens: Annotated[Count | None, doc("Longest response. Unset: each suite's own limit.")] = None
+
+    @property
+    def sampling(self) -> tuple[object, ...]:
+        """The settings that shape an answer."""
+        return self.samples, self.temperature, self.top_p, self.max_tokens
 
 
 class Config(Table, frozen=True):

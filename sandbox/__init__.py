@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from sandbox.guest.gate import PURE_MODULES
 from sandbox.guest.printer import NotData, TooLarge, write
-from sandbox.reader import is_data, read
+from sandbox.reader import is_data, read, read_arguments
 from sandbox.settings import Settings, usable_cores
 
 if TYPE_CHECKING:
@@ -29,6 +29,7 @@ __all__ = [
     "is_data",
     "open_sandbox",
     "read",
+    "read_arguments",
     "usable_cores",
     "write",
 ]

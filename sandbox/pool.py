@@ -3,7 +3,7 @@
 import marshal
 from collections import defaultdict
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from enum import IntEnum
 from itertools import product
 
@@ -12,12 +12,15 @@ import trio
 
 from sandbox.guest import protocol
 from sandbox.guest.printer import NotData, TooLarge, write
-from sandbox.reader import is_data, read, unix_lines
+from sandbox.reader import read, read_arguments, unix_lines
 from sandbox.settings import Settings
 from sandbox.syscalls import compile_filter
-from sandbox.worker import Flavour, SandboxError, Walls, Worker
+from sandbox.worker import Ending, Flavour, SandboxError, Walls, Worker
 
 RETRY_PAUSES = (0, 0.1, 1)  # Seconds before each new attempt at a job.
+BUSY_INTERPRETERS = 2  # The others are seldom asked for, and get one worker each.
+MOST_REQUESTED_MODULES = 32
+MODULE_NAME_CHARS = 200
 
 # Passes only if a module loads lazily and the filter is in force.
 SELF_TEST = """
@@ -52,12 +55,13 @@ class Result(msgspec.Struct, frozen=True):
     """The outcome of a job.
 
     With Status.OK, `text` is the printed form of `value`. Otherwise it says what went wrong, and is not to be
-    trusted, since the job may have written it.
+    trusted, since the job may have written it. `printed` is the standard output of a job that had a `stdin`.
     """
 
     status: Status
     text: str = ""
     value: object = None
+    printed: bytes = b""
 
 
 class Sandbox:
@@ -72,6 +76,7 @@ class Sandbox:
         self._walls = walls
         self._slots = trio.Semaphore(settings.slots)
         self._idle: defaultdict[Flavour, list[Worker]] = defaultdict(list)
+        self._lone_workers: defaultdict[Flavour, trio.Lock] = defaultdict(trio.Lock)
         self._closed = False
 
     async def run(
@@ -82,27 +87,44 @@ class Sandbox:
         cpu_seconds: float | None = None,
         interpreter: int = 0,
         gate: bool = True,
+        stdin: bytes | None = None,
     ) -> Result:
         """Loads `program` in a fresh process and calls its `f` on `arguments`, the text of an argument list.
 
         Each `interpreter` number has its own hash seed, addresses and workers. `gate=False` lets the program
-        import anything, behind the same walls. Faults of ours are retried, and then raise SandboxError.
+        import anything, and have clocks and randomness. Faults of ours are retried, and then raise
+        SandboxError.
         """
         if max(len(program), len(arguments)) > self.settings.source_chars:
             await trio.lowlevel.checkpoint()
             return Result(Status.TOO_LARGE, f"source of over {self.settings.source_chars} characters")
-        # Forking a worker with no modules loaded is much cheaper, and most programs import nothing.
-        flavour = Flavour(interpreter, preload="import" in program or "import" in arguments)
-        async with self._slots:
-            input_is_data = is_data(program, arguments)
-            job = _encode(program, unix_lines(arguments), input_is_data=input_is_data, gate=gate)
-            return await self._run_with_retries(flavour, job, cpu_seconds or self.settings.cpu_seconds)
+        flavour = self._flavour(program + arguments, interpreter, gate)
+        cpu_seconds = cpu_seconds or self.settings.cpu_seconds
+        turn = self._lone_workers[flavour] if interpreter >= BUSY_INTERPRETERS else nullcontext()
+        async with turn, self._slots:
+            modules: list[str] = []
+            while len(modules) <= MOST_REQUESTED_MODULES:
+                job = _encode(program, arguments, modules)
+                ending = await self._run_with_retries(flavour, job, stdin, cpu_seconds)
+                if ending.code != protocol.NEEDS_MODULE:
+                    result = decode(Status(ending.code), ending.written, self.settings.output_chars)
+                    return msgspec.structs.replace(result, printed=ending.printed)
+                modules.append(ending.written[:MODULE_NAME_CHARS].decode(errors="replace"))
+            return Result(Status.ERROR, "ImportError: too many modules that were not loaded ahead")
 
-    async def _run_with_retries(self, flavour: Flavour, job: bytes, cpu_seconds: float) -> Result:
+    def _flavour(self, source: str, interpreter: int, gate: bool) -> Flavour:
+        """The leanest worker that will do. Each module that it holds makes its forks slower."""
+        imports = "import" in source
+        names_extra = any(name.partition(".")[0] in source for name in self.settings.extra_modules)
+        return Flavour(interpreter, gate, imports, extra_modules=imports and (names_extra or not gate))
+
+    async def _run_with_retries(
+        self, flavour: Flavour, job: bytes, stdin: bytes | None, cpu_seconds: float
+    ) -> Ending:
         pauses = iter(RETRY_PAUSES)
         while True:
             try:
-                return await self._attempt(flavour, job, cpu_seconds)
+                return await self._attempt(flavour, job, stdin, cpu_seconds)
             except OSError as fault:
                 pause = next(pauses, None)
                 if pause is None:
@@ -113,21 +135,21 @@ class Sandbox:
             await self._stop_idle(flavour)  # What killed one worker may have killed the idle ones too.
             await trio.sleep(pause)
 
-    async def _attempt(self, flavour: Flavour, job: bytes, cpu_seconds: float) -> Result:
+    async def _attempt(self, flavour: Flavour, job: bytes, stdin: bytes | None, cpu_seconds: float) -> Ending:
         """Runs a job once, on an idle worker or a new one. Raises OSError for a fault of ours."""
         if self._closed:
             raise SandboxError("the sandbox is closed")
         idle = self._idle[flavour]
         worker = idle.pop() if idle else await Worker.start(self.settings, self._walls, flavour)
         try:
-            code, written = await worker.run(job, cpu_seconds)
+            ending = await worker.run(job, stdin, cpu_seconds)
         except BaseException:
             await worker.stop()
             raise
         idle.append(worker)
         if self._closed:
             await self._stop_idle(flavour)
-        return decode(Status(code), written, self.settings.output_chars)
+        return ending
 
     async def _stop_idle(self, flavour: Flavour) -> None:
         while self._idle[flavour]:
@@ -140,16 +162,20 @@ class Sandbox:
 
     async def _self_test(self) -> None:
         """Raises OSError unless a job runs, and is confined, behind these walls."""
-        job = _encode(SELF_TEST, "", input_is_data=True, gate=False)
-        flavour = Flavour(interpreter=0, preload=True)
-        result = await self._attempt(flavour, job, cpu_seconds=SELF_TEST_SECONDS)
+        flavour = self._flavour(SELF_TEST, interpreter=0, gate=False)
+        job = _encode(SELF_TEST, "", modules=[])
+        ending = await self._attempt(flavour, job, stdin=None, cpu_seconds=SELF_TEST_SECONDS)
+        result = decode(Status(ending.code), ending.written, self.settings.output_chars)
         if result.value != SELF_TEST_VALUE:
             raise ConnectionError(f"the self-test gave {result.status.name} {result.text}")
 
 
-def _encode(program: str, arguments: str, *, input_is_data: bool, gate: bool) -> bytes:
+def _encode(program: str, arguments: str, modules: list[str]) -> bytes:
     """A job as `guest.job.Runner` reads it."""
-    return marshal.dumps((program, arguments, input_is_data, gate))
+    data = read_arguments(program, arguments)
+    if data is None:
+        return marshal.dumps((program, unix_lines(arguments), None, modules))
+    return marshal.dumps((program, data.source, data.classes, modules))
 
 
 def decode(status: Status, written: bytes, limit: int) -> Result:
@@ -191,7 +217,7 @@ def _walls_to_try(settings: Settings) -> list[Walls]:
 async def _open_strongest(settings: Settings) -> Sandbox:
     """A sandbox behind the strongest walls that pass the self-test."""
     try:
-        compile_filter(files=True)
+        compile_filter(files=True, chance=True)
     except (ImportError, RuntimeError, OSError) as error:
         raise SandboxError(f"libseccomp is needed (apt-get install libseccomp2): {error}") from error
     faults = []

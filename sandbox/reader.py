@@ -5,19 +5,15 @@ the tree that it returns would still have to be checked node by node.
 """
 
 import ast
-import math
 import re
 import warnings
-from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Collection
-from decimal import Decimal
-from fractions import Fraction
-from typing import Any
+from collections import defaultdict
+from typing import Any, NamedTuple
 
-from sandbox.guest.printer import FACTORIES, INF, MAX_DEPTH, MAX_EXPONENT, MAX_INT_BITS, NotData, TooLarge
+from sandbox.constructors import construct, distinct_set, mapping
+from sandbox.guest.printer import FACTORIES, INF, LIBRARY_TYPES, MAX_DEPTH, MAX_INT_BITS, NotData, TooLarge
 
 MAX_BRACKETS = 2 * MAX_DEPTH + 4  # `deque([` opens two for one level.
-MAX_COLLISIONS = 64  # Keys that share a hash make a set quadratic to build.
 
 _TOKEN = re.compile(
     r"""(?: [ \t\f\n] | \\\n | \#[^\n]* )*+
@@ -26,39 +22,62 @@ _TOKEN = re.compile(
               | '(?!'') (?:[^\\'\n]|\\.)*+ ' | "(?!"") (?:[^\\"\n]|\\.)*+ " ) )
       | (?P<number> 0[xX]\w+ | \.?[0-9] (?:[eE][-+]|[\w.])*+ )
       | (?P<name> \w+ )
-      | <class[ ]'(?P<factory> \w+ )'>
+      | <class[ ]'(?:collections\.)?(?P<class> [\w.<>]++ )'>
+      | (?P<function> <function[ ] (?:[\w.]|<\w++>)++ (?:[ ]at[ ][\w.]++)? > )
       | (?P<mark> . | \Z ) )""",
     re.VERBOSE | re.DOTALL,
 )
-# A top-level class: a class statement, or a name bound to a named tuple or an enum.
-_CLASS = re.compile(r"^class[ \t]+(\w+)|^(\w+) *= *(?:\w+\.)?(?:namedtuple|NamedTuple|Enum)\(", re.MULTILINE)
-_DECIMAL = re.compile(r"[-+]?(?:Infinity|(?:[0-9]++\.?[0-9]*+|\.[0-9]++)(?:[eE][-+]?[0-9]{1,9})?)")
+# A top-level class: a class statement, or a name bound to what a maker of classes returns.
+_CLASS = re.compile(
+    r"^class[ \t]+(\w+)|^(\w+) *= *(?:\w+\.)?(?:namedtuple|NamedTuple|make_dataclass|\w*Enum|\w*Flag)\(",
+    re.MULTILINE,
+)
 _CONSTANTS = {"None": None, "True": True, "False": False}
+_INFINITIES = {"inf": INF, "infj": complex(0, INF)}
+# The names that may follow their module's.
+_MODULE_OF = {**LIBRARY_TYPES, "inf": "math"}
 _END = ""  # The token at the end of the text.
-_QUOTED_NAME_CHARS = 40  # How much of a name an error message repeats.
+
+
+class Arguments(NamedTuple):
+    """An argument list that is data. A placeholder stands for each instance of the program's own classes."""
+
+    positional: list[Any]
+    keywords: dict[str, Any]
+    classes: tuple[str, ...]  # those of the program that it names
+    source: str  # as Python can evaluate it
 
 
 def read(text: str) -> object:
-    """The value that `text` spells with literals and constructors in their printed form, or NotData."""
+    """The value that `text` spells with literals and constructors, or NotData."""
     try:
-        return _Reader(text, ()).group(_END)
+        return _Reader(text, classes=set()).group(_END)
     except NotData:
         raise
     except (ValueError, TypeError, ArithmeticError, SyntaxError) as error:  # Such as an unhashable key.
         raise NotData(str(error)) from None
 
 
-def is_data(program: str, arguments: str) -> bool:
-    """Whether an argument list holds only data and calls, on data, of the program's top-level classes.
+def read_arguments(program: str | None, arguments: str) -> Arguments | None:
+    """An argument list of data, which may build the program's top-level classes. None if it is not one.
 
-    The classes are found by their look. The job makes sure that each really is one before calling it.
+    The classes are found by their look, and the job makes sure that each really is one. With no program,
+    any name that is called is taken for a class.
     """
-    classes = {declared or assigned for declared, assigned in _CLASS.findall(program)}
+    classes = None
+    if program is not None:
+        classes = {declared or assigned for declared, assigned in _CLASS.findall(program)}
     try:
-        _Reader(arguments, classes).arguments(_END)
+        reader = _Reader(arguments, classes)
+        positional, keywords = reader.arguments(_END)
     except (ValueError, TypeError, ArithmeticError, SyntaxError):
-        return False
-    return True
+        return None
+    return Arguments(positional, keywords, tuple(reader.used_classes), " ".join(reader.source))
+
+
+def is_data(program: str | None, arguments: str) -> bool:
+    """Whether `read_arguments` can read an argument list."""
+    return read_arguments(program, arguments) is not None
 
 
 def unix_lines(text: str) -> str:
@@ -70,12 +89,15 @@ class _Reader:
     """A parser of data, by recursive descent.
 
     `token` is the text of the next token, and `kind` is its group in `_TOKEN`. `classes` names the program's
-    own classes, which the text may call.
+    own classes, which the text may call. `source` holds the tokens so far, in which what Python prints but
+    cannot read, such as `<class 'int'>`, is respelled.
     """
 
-    def __init__(self, text: str, classes: Collection[str]) -> None:
+    def __init__(self, text: str, classes: set[str] | None) -> None:
         self.tokens = _TOKEN.finditer(unix_lines(text))
         self.classes = classes
+        self.used_classes: set[str] = set()
+        self.source: list[str] = []
         self.depth = 0
         self.kind = ""
         self.token = ""
@@ -84,6 +106,7 @@ class _Reader:
     def take(self) -> str:
         """Returns the next token and moves past it."""
         taken = self.token
+        self.source.append(taken)
         match = next(self.tokens, None)
         if match:
             self.kind = match.lastgroup or ""
@@ -126,6 +149,8 @@ class _Reader:
                 return () if self.skip(")") else self.group(")")
             case "{":
                 return {} if self.skip("}") else self.braces()
+            case "<":
+                return self.printed_member()
         raise NotData("expected a value")
 
     def inner(self, name: str = "") -> Any:
@@ -155,61 +180,124 @@ class _Reader:
         """The set or dict after an opening brace. It has at least one item."""
         first = self.inner()
         if not self.skip(":"):
-            members = self.items(first, "}")
-            _check_collisions(members)
-            return set(members)
+            return distinct_set(self.items(first, "}"))
         pairs = [(first, self.inner())]
         while self.more("}"):
             key = self.inner()
             self.expect(":")
             pairs.append((key, self.inner()))
-        return _mapping(pairs)
+        return mapping(pairs)
 
     def number(self) -> Any:
-        """A signed number, or the one sum that is a literal: a real plus an imaginary."""
+        """A signed number."""
         sign = self.take() if self.kind == "mark" else "+"
-        if self.kind == "name" and self.token in ("inf", "float"):
+        if self.token in _INFINITIES:
+            value = _INFINITIES[self.take()]
+        elif self.token in ("float", "math"):
             value = self.inner()
         else:
             value = _number(self.take())
-        value = -value if sign == "-" else +value
-        if self.token in ("-", "+"):
-            sign = self.take()
-            imaginary = _number(self.take())
-            if type(value) is complex or type(imaginary) is not complex:
-                raise NotData("arithmetic is not data")
-            return value - imaginary if sign == "-" else value + imaginary
-        return value
+        return self.with_imaginary(-value if sign == "-" else +value)
+
+    def with_imaginary(self, real: Any) -> Any:
+        """`real`, with any imaginary part that follows. It is the one sum that is a literal."""
+        if self.token not in ("-", "+"):
+            return real
+        sign = self.take()
+        imaginary = _INFINITIES[self.take()] if self.token in _INFINITIES else _number(self.take())
+        if type(real) is complex or type(imaginary) is not complex:
+            raise NotData("arithmetic is not data")
+        return real - imaginary if sign == "-" else real + imaginary
 
     def named(self, name: str) -> Any:
         """The constant or the call that starts with `name`, which has been taken already."""
         if name in _CONSTANTS:
             return _CONSTANTS[name]
-        if name == "inf":
-            return INF
+        if name in _INFINITIES:
+            return self.with_imaginary(_INFINITIES[name])
+        if name in _MODULE_OF.values() and self.skip("."):
+            return self.named(self.without_module(name))
+        if self.is_class(name) and name != "defaultdict":
+            return self.instance(name)
         self.expect("(")
-        if name in self.classes:
-            self.arguments(")")
-            return object()  # Only a job can build the instance.
         if name == "defaultdict":
             return self.defaultdict()
         positional, keywords = self.arguments(")")
-        return _construct(name, positional, keywords)
+        return construct(name, positional, keywords)
+
+    def without_module(self, module: str) -> str:
+        """The name after `module` and a dot, which are dropped from the source."""
+        name = self.take()
+        if _MODULE_OF.get(name) != module:
+            raise NotData(f"this name of {module} is not data")
+        self.source[-3:] = [name]
+        return name
+
+    def is_class(self, name: str) -> bool:
+        return self.classes is None or name in self.classes
+
+    def instance(self, name: str) -> object:
+        """Moves past a call of the class `name`, or a member of it. Only a job can build either."""
+        self.used_classes.add(name)
+        if self.token == ".":
+            self.member()
+        elif self.skip("["):
+            self.inner()
+            self.expect("]")
+        else:
+            self.expect("(")
+            self.arguments(")")
+        return object()
+
+    def member(self) -> None:
+        """Moves past `.NAME`, which becomes `['NAME']`: that finds an enum's member, and no attribute."""
+        self.expect(".")
+        self.source[-2:] = [f"[{self.take()!r}]"]
+
+    def printed_member(self) -> object:
+        """The member of an enum as Python prints it, `<Colour.RED: 1>`, after its opening bracket."""
+        self.source.pop()
+        name = self.take()
+        if not self.is_class(name):
+            raise NotData("expected a value")
+        self.used_classes.add(name)
+        self.member()
+        end = len(self.source)
+        self.expect(":")
+        self.inner()
+        self.expect(">")
+        del self.source[end:]
+        return object()
 
     def defaultdict(self) -> Any:
-        """The defaultdict after `defaultdict(`.
-
-        Its factory is the only place where a name, or the `<class 'int'>` that Python prints, stands without
-        a call.
-        """
-        factory = self.take()
-        if factory != "None" and factory not in FACTORIES:
-            raise NotData("a defaultdict's factory must be a built-in type or None")
-        self.expect(",")
+        """The defaultdict after `defaultdict(`."""
+        if self.skip(")"):
+            return defaultdict()
+        factory = self.factory()
+        if not self.more(")"):
+            return defaultdict(factory)
         match self.items(self.inner(), ")"):
-            case [mapping] if type(mapping) is dict:
-                return defaultdict(FACTORIES.get(factory), mapping)
-        raise NotData("this defaultdict is not in printed form")
+            case [items] if type(items) is dict:
+                return defaultdict(factory, items)
+        raise NotData("a defaultdict is made from a dict")
+
+    def factory(self) -> type | None:
+        """A defaultdict's factory: a name, a lambda that gives data, or either as Python prints it.
+
+        It has no bearing on equality, so one that is not known stands for None.
+        """
+        if self.kind not in ("name", "class", "function"):
+            raise NotData("expected a defaultdict's factory")
+        name = self.take()
+        if name == "lambda":
+            self.expect(":")
+            self.inner()
+            return None
+        if self.skip("."):
+            name = self.without_module(name)
+        if name not in FACTORIES and name not in LIBRARY_TYPES:
+            self.source[-1] = "None"
+        return FACTORIES.get(name)
 
     def arguments(self, close: str) -> tuple[list[Any], dict[str, Any]]:
         """The positional and the keyword arguments up to `close`."""
@@ -226,55 +314,6 @@ class _Reader:
                 positional.append(self.inner(name))
             more = self.more(close)
         return positional, keywords
-
-
-def _construct(name: str, positional: list[Any], keywords: dict[str, Any]) -> Any:
-    """The value of a constructor's call in printed form.
-
-    It builds only what is already spelled out: no counting, reducing, dropping or converting.
-    """
-    kinds = [type(value).__name__ for value in positional]
-    match name, kinds, list(keywords):
-        case "float", ["str"], [] if positional[0].lower().lstrip("+-") in ("inf", "infinity"):
-            return float(*positional)
-        case "complex", ["int" | "float", "int" | "float"], []:
-            return complex(*positional)
-        case "set", [], []:
-            return set()
-        case "frozenset", [] | ["set"], []:
-            return frozenset(*positional)
-        case "range", ["int", "int"] | ["int", "int", "int"], []:
-            return range(*positional)
-        case "deque", [] | ["list"], [] | ["maxlen"]:
-            queue = deque(*positional, **keywords)
-            if len(queue) == sum(map(len, positional)):  # Or `maxlen` has dropped some.
-                return queue
-        case "Counter", [] | ["dict"], []:
-            return Counter(*positional)
-        case "OrderedDict", [] | ["dict"], []:
-            return OrderedDict(*positional)
-        case "OrderedDict", ["list"], [] if all(type(pair) is tuple for pair in positional[0]):
-            return OrderedDict(_mapping(*positional))  # As Python 3.11 prints it.
-        case "Fraction", ["int", "int"], [] if positional[1] > 0 and math.gcd(*positional) == 1:
-            return Fraction(*positional)
-        case "Decimal", ["str"], [] if _DECIMAL.fullmatch(positional[0]):
-            decimal = Decimal(*positional)
-            if abs(decimal.adjusted()) <= MAX_EXPONENT:
-                return decimal
-    raise NotData(f"{name[:_QUOTED_NAME_CHARS]}(...) is not data in printed form")
-
-
-def _mapping(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
-    _check_collisions([key for key, _ in pairs])
-    return dict(pairs)
-
-
-def _check_collisions(keys: list[Any]) -> None:
-    if len(keys) <= MAX_COLLISIONS:
-        return
-    keys_per_hash = Counter(map(hash, keys))
-    if max(keys_per_hash.values()) > MAX_COLLISIONS:
-        raise TooLarge("too many keys share a hash")
 
 
 def _number(token: str) -> Any:

@@ -21,7 +21,7 @@ from sandbox.syscalls import compile_filter
 START_SECONDS = 120
 STOP_SECONDS = 2
 UTF8_BYTES = 4  # The most that one character takes.
-JOB_FRAMING_BYTES = 64  # Room for what marshal adds to a job's text.
+JOB_FRAMING_BYTES = 1 << 16  # Room for what a job holds besides its program and its input.
 # The path holds this package's folder only while `guest` is imported.
 BOOT = "import sys; sys.path.append(sys.argv.pop()); from guest.serve import main; sys.path.pop(); main()"
 
@@ -53,7 +53,17 @@ class Flavour(NamedTuple):
     """How a worker was started. Workers of one flavour are interchangeable."""
 
     interpreter: int  # Picks the hash seed and the heap layout.
-    preload: bool  # Whether the common and the extra modules are imported ahead.
+    gated: bool  # Whether its programs are held to the import rules, and kept from clocks and randomness.
+    common_modules: bool  # Whether these are imported ahead,
+    extra_modules: bool  # and these.
+
+
+class Ending(NamedTuple):
+    """A job's exit code, the result that it wrote, and its standard output."""
+
+    code: int
+    written: bytes
+    printed: bytes
 
 
 class Worker:
@@ -85,22 +95,23 @@ class Worker:
             until_ready.pop_all()
             return worker
 
-    async def run(self, job: bytes, cpu_seconds: float) -> tuple[int, bytes]:
-        """Runs a job, and returns its exit code and what it wrote. Raises OSError for a fault of ours."""
-        job_file = memory_file("job")
-        try:
-            os.write(job_file, job)
+    async def run(self, job: bytes, stdin: bytes | None, cpu_seconds: float) -> Ending:
+        """Runs a job. Given a `stdin`, it has a standard output too. Raises OSError for a fault of ours."""
+        with contextlib.ExitStack() as stack:
+            job_file = _file_of(job, stack)
+            streams = [] if stdin is None else [_file_of(stdin, stack), _file_of(b"", stack)]
+            if streams:
+                os.lseek(streams[0], 0, os.SEEK_SET)
             order = protocol.ORDER.pack(cpu_seconds, len(job))
-            descriptor = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [job_file]))
+            descriptor = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [job_file, *streams]))
             self._control.sendmsg([order], [descriptor], socket.MSG_NOSIGNAL)
             [code] = await self._receive(2 * protocol.wall_clock_limit(cpu_seconds))
             if code == protocol.LOST:
                 raise ConnectionError("the job was starved of CPU, or killed from outside")
             # The result follows the job. One byte more than the limit shows that it is too long.
             written = os.pread(job_file, self._output_bytes + 1, len(job))
-            return code, written
-        finally:
-            os.close(job_file)
+            printed = os.pread(streams[1], self._output_bytes, 0) if streams else b""
+            return Ending(code, written, printed)
 
     async def stop(self) -> None:
         """Ends the process and waits for it. Hanging up first lets it reap its own children."""
@@ -120,6 +131,14 @@ class Worker:
                 raise ConnectionError("the worker died")
             return message
         raise TimeoutError(f"the worker was silent for {seconds:.0f} s")
+
+
+def _file_of(content: bytes, stack: contextlib.ExitStack) -> int:
+    """The descriptor of a new file in memory, which `stack` closes."""
+    descriptor = memory_file("job")
+    stack.callback(os.close, descriptor)
+    os.write(descriptor, content)
+    return descriptor
 
 
 async def _spawn(flavour: Flavour, control: socket.socket, stderr: BinaryIO) -> trio.Process:
@@ -144,15 +163,22 @@ def _last_line(file: BinaryIO) -> str:
 def _plan(settings: Settings, walls: Walls, flavour: Flavour) -> bytes:
     """The host's first message, which tells a worker how to set itself up."""
     files = walls.namespaces or walls.landlock
+    chance = not flavour.gated
+    # Landlock does not hide what exists. With it alone, a gated job has files until its program starts.
+    loads_first = flavour.gated and walls.landlock and not walls.namespaces
+    loading_filter = compile_filter(files=True, chance=chance, more_filters=True) if loads_first else None
     # A program, an input and an output.
     job_file_chars = 2 * settings.source_chars + settings.output_chars
     plan = {
         "namespaces": walls.namespaces,
         "landlock": walls.landlock,
         "interpreter": flavour.interpreter,
-        "preload": flavour.preload,
+        "gated": flavour.gated,
+        "preload": flavour.common_modules,
         "files": files,
-        "filter": compile_filter(files),
+        "filter": compile_filter(files=files and not loads_first, chance=chance),
+        "loading_filter": loading_filter,
+        "preloaded_extras": tuple(settings.extra_modules) if flavour.extra_modules else (),
         "extra_modules": tuple(settings.extra_modules),
         "path": [str(Path(entry).absolute()) for entry in sys.path] if settings.extra_modules else [],
         "memory_bytes": settings.memory_mb << 20,

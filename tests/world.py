@@ -8,6 +8,7 @@ from random import Random
 import trio
 from trio.testing import MockClock
 
+import sandbox
 from engine.config import Config, Rewards, SamplerSettings, SelfPlay
 from engine.messages import Completion, Published, Update, Weights
 from engine.schedule import Schedule
@@ -33,6 +34,7 @@ class World:
     seed_entries: list = field(default_factory=list)
     stats: dict = field(default_factory=dict)
     check_mismatch: float = 0.0
+    chat: bool = False
     version: int = 0
     trained: int = 0
     requests: list = field(default_factory=list)  # (request, version served, steps trained) at its start
@@ -66,7 +68,7 @@ class World:
     async def catch_up(self):
         await self.finished.reach(self.sent)
 
-    async def encode(self, text, opening):
+    async def encode(self, text):
         return list(text.encode())
 
     def decode(self, ids):
@@ -82,8 +84,8 @@ class World:
         rng, prompt = Random(request.seed), self.decode(request.prompt)
 
         def reply():
-            if prompt.endswith("print(f("):
-                return f"{rng.randrange(3)}))\nprint(f(1))\n"
+            if prompt.endswith("print(f"):
+                return f"({rng.randrange(3)}))\nprint(f(1))\n"
             if "assert" not in prompt:
                 flaw = "" if rng.random() < self.valid else "!"
                 return f"x): return {flaw}{rng.randrange(12)}\nprint(f(0))"
@@ -99,12 +101,16 @@ class World:
         return self.check_mismatch
 
     async def outputs(self, program, inputs):
-        if inputs == ["1"]:  # Another input is being tried, to see if the program heeds it.
-            return ("1",)
         await self.pause()
         if "!" in program or not self.valid:
             raise Rejected(Reason.FORMAT)
         return ("0",) * len(inputs)
+
+    async def run_once(self, program, arguments):
+        return sandbox.Result(sandbox.Status.OK, "1")  # on another input, to see if the program heeds it
+
+    def plain_values(self, program, arguments):
+        return [arguments]
 
     def is_data(self, program, arguments):
         return True

@@ -4,18 +4,22 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from engine import config_file
+from engine.config import SelfPlay, Style
 from engine.config_file import Overrides
 from engine.errors import AzrError
-from engine.selfplay.grading import grade, validate
+from engine.selfplay.grading import grade, outcome, validate
 from engine.selfplay.judge import Judge
-from engine.selfplay.kinds import KINDS
-from engine.selfplay.plugins import name_kinds
-from engine.selfplay.reasons import Reason, Rejected
-from engine.selfplay.task_file import Entry, TaskLine, entries_of
+from engine.selfplay.plugins import known_kinds
+from engine.selfplay.prompts import Form
+from engine.selfplay.reasons import Reason
+from engine.selfplay.task import Kind, Task
+from engine.selfplay.task_file import TaskLine, entries_of, kind_named
 from engine.selfplay.user_code import locating_user_errors
 from engine.store.records import TaskRecord
 from engine.support.concurrency import each_in_windows
@@ -24,6 +28,15 @@ from engine.support.threads import run_in_thread
 from sandbox import open_sandbox
 
 Tasks = str | os.PathLike[str] | Iterable[Mapping[str, object] | TaskRecord]
+T = TypeVar("T")
+
+
+class _Case(NamedTuple):
+    """What a line asks about. None stands for a malformed proposal or response, or for no answer."""
+
+    kind: Kind
+    draft: Task | None
+    answer: str | None
 
 
 class CheckResult(msgspec.Struct, kw_only=True):
@@ -32,7 +45,7 @@ class CheckResult(msgspec.Struct, kw_only=True):
     valid: bool
     reason: Reason | None = None
     outputs: tuple[str, ...] | None = None  # one for each input
-    correct: bool | None = None  # None without an answer or a valid task
+    correct: bool | None = None  # None without a valid task, or an answer that can be read
     many_inputs: bool = False  # whether its kind has several inputs
 
     @property
@@ -57,13 +70,15 @@ def check(
         on_result: Called with each result, in order, as it comes.
     """
     config = config_file.load("paper", overrides)
-    kinds = KINDS | name_kinds(config.selfplay)
-    entries = [entries_of(line, place, kinds)[0] for place, line in _lines(tasks)]
+    settings = replace(config.selfplay, style="reasoning")
+    kinds = known_kinds(settings)
+    with locating_user_errors():
+        cases = [_case(line, place, kinds, settings) for place, line in _lines(tasks)]
 
     async def judge_all() -> list[CheckResult]:
         results = []
         async with open_sandbox(config.sandbox) as box:
-            async for _, result in each_in_windows(partial(_judge, Judge(box)), entries):
+            async for _, result in each_in_windows(partial(_judge, Judge(box)), cases):
                 results.append(result)
                 if on_result:
                     on_result(result)
@@ -86,11 +101,45 @@ def _lines(tasks: Tasks) -> Iterator[tuple[str, TaskLine]]:
             raise AzrError(f"{place}: {error}") from None
 
 
-async def _judge(judge: Judge, entry: Entry) -> CheckResult:
-    kind = entry.kind
-    try:
-        task = await validate(judge, kind, entry.draft)
-    except Rejected as rejection:
-        return CheckResult(valid=False, reason=rejection.reason, many_inputs=kind.many_inputs)
-    [correct] = await grade(judge, kind, task, [entry.answer])
+def _case(line: TaskLine, place: str, kinds: Mapping[str, Kind], settings: SelfPlay) -> _Case:
+    """The line, with any whole replies read as in training."""
+
+    def read(forms: Mapping[Style, Form[T]], reply: str) -> T | None:
+        if settings.style not in forms:
+            raise AzrError(f"{place}: the kind {kind.name} has no reasoning style, in which to read a reply.")
+        return forms[settings.style].read(reply, settings)
+
+    if line.proposal is None:
+        entry = entries_of(line, place, kinds)[0]
+        kind = entry.kind
+        draft: Task | None = entry.draft
+    else:
+        kind = _kind_of_proposal(line, place, kinds)
+        draft = read(kind.propose, line.proposal)
+        if draft and line.program is not None:
+            draft = replace(draft, program=line.program)
+    if line.response is None:
+        return _Case(kind, draft, line.answer)
+    if line.answer is not None:
+        raise AzrError(f"{place}: give either `answer` or `response`, and not both.")
+    return _Case(kind, draft, read(kind.solve, line.response))
+
+
+def _kind_of_proposal(line: TaskLine, place: str, kinds: Mapping[str, Kind]) -> Kind:
+    if line.kind is None:
+        raise AzrError(f"{place}: a `proposal` needs the field `kind`.")
+    kind = kind_named(line.kind, place, kinds)
+    if kind.builds_on and line.program is None:
+        raise AzrError(f"{place}: a `proposal` of kind {kind.name} needs the `program` that it was shown.")
+    if line.input is not None or line.inputs is not None or (line.program is not None and not kind.builds_on):
+        raise AzrError(f"{place}: give either a `proposal` or the task itself, and not both.")
+    return kind
+
+
+async def _judge(judge: Judge, case: _Case) -> CheckResult:
+    kind = case.kind
+    task = await outcome(validate(judge, kind, case.draft)) if case.draft else Reason.FORMAT
+    if isinstance(task, Reason):
+        return CheckResult(valid=False, reason=task, many_inputs=kind.many_inputs)
+    [correct] = await grade(judge, kind, task, [case.answer])
     return CheckResult(valid=True, outputs=task.outputs, correct=correct, many_inputs=kind.many_inputs)

@@ -40,7 +40,7 @@ from engine.support.threads import run_in_thread
 from sandbox import usable_cores
 
 # The beginnings of the keys that are taken from a run: for any suite, and for a file of tasks too.
-_STYLE_KEYS = ("selfplay.style", "selfplay.chat")
+_STYLE_KEYS = ("selfplay.style", "selfplay.chat", "selfplay.prompts")
 _TASK_KEYS = ("selfplay.", "sandbox.")
 
 
@@ -63,7 +63,7 @@ def evaluate(
         suites: Each is NAME, or NAME=FILE to read the problems from a file. tasks=FILE scores your own tasks.
         overrides: Settings by dotted key, such as {"sampler.backend": "sglang"}.
         baseline: Another model or run to compare with.
-        answers: JSON Lines of id and answer, to score in place of a model's.
+        answers: JSON Lines of id and answer or response, to score in place of a model's.
         samples: Answers to each problem, for pass@k. By default one, greedy.
         limit: Score only the first problems of each suite.
         out: Where answers are saved. The same call resumes from them.
@@ -77,7 +77,9 @@ def evaluate(
     config = _config(model, overrides, samples, limit, has_tasks=any(map(names_tasks, entries)))
     with locating_user_errors():
         loaded = load_suites(entries, config)
-    ready = [read_answers(Path(answers), suite) for suite in loaded] if answers else None
+    ready = (
+        [read_answers(Path(answers), suite, config.selfplay.style) for suite in loaded] if answers else None
+    )
     gpus = []
     if model is not None or baseline is not None:
         gpus = usable_gpus(config)  # Once: a sampler that has just ended may hold its memory a little longer.
@@ -145,12 +147,10 @@ def _folder_name(name: RunLike, source: ModelSource, config: Config) -> str:
         (file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in weights.glob("*.safetensors")
     ]
     play = config.selfplay
-    settings = config.evaluation
-    sampling = (settings.samples, settings.temperature, settings.top_p, settings.max_tokens)
     identity = (
         str(weights),
         sorted(files),
-        sampling,
+        config.evaluation.sampling,
         play.style,
         play.chat,
         config.seed,

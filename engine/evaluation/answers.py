@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from engine.evaluation.suite import LoadedSuite, Posed, Problem
 from engine.messages import Completion, Request
 from engine.model.tokenizer import Tokenizer
 from engine.selfplay.buffer import rng_for
-from engine.selfplay.prompts import ask_to_think
+from engine.selfplay.frame import Frame
 from engine.support.concurrency import each
 from engine.support.files import read_json_lines
 
@@ -29,24 +29,30 @@ class AnswerLine(msgspec.Struct, omit_defaults=True):
     """A line of an answers file. `question` is a digest, which ties a saved answer to its question."""
 
     id: str | int
-    answer: str | int | float | None
+    answer: str | int | float | msgspec.UnsetType | None = msgspec.UNSET
     suite: str | None = None
     question: str | None = None
     response: str | None = None
 
     @property
     def text(self) -> str | None:
-        return None if self.answer is None else str(self.answer)
+        return None if self.answer in (None, msgspec.UNSET) else str(self.answer)
 
 
-def read_answers(path: Path, loaded: LoadedSuite) -> Answers:
-    """Reads ready answers. Every problem must have one, so that a score is never of a part by mistake."""
+def read_answers(path: Path, loaded: LoadedSuite, style: Style) -> Answers:
+    """Reads ready answers or responses. Every problem needs one, so that no score is of a part by mistake."""
     answers: Answers = {problem.id: [] for problem in loaded.problems}
+    problems = {problem.id: problem for problem in loaded.problems}
     for place, line in read_json_lines(path, AnswerLine):
         if line.suite not in (None, loaded.name):
             continue
-        if str(line.id) in answers:
-            answers[str(line.id)].append(line.text)
+        if line.answer is msgspec.UNSET and line.response is None:
+            raise AzrError(f"{place}: a line needs the field `answer` or `response`.")
+        if problem := problems.get(str(line.id)):
+            is_whole = line.answer is msgspec.UNSET
+            answers[problem.id].append(
+                loaded.read(line.response or "", problem, style) if is_whole else line.text
+            )
         elif not loaded.partial:
             example = loaded.problems[0].id
             raise AzrError(f"{place}: {loaded.name} has no problem {line.id}. Its ids are like {example}.")
@@ -67,6 +73,9 @@ class Answerer:
     context: int
     sample: Callable[[Request], Awaitable[list[Completion]]]
 
+    def __post_init__(self) -> None:
+        self._frame = Frame.of(self.config.selfplay)
+
     async def answer(self, loaded: LoadedSuite, saved: Path | None = None) -> Answers:
         """The model's answers. Each is added to `saved` as it comes, and none there is asked for again."""
         count = self.config.evaluation.samples
@@ -77,7 +86,7 @@ class Answerer:
 
         async def ask(problem: Problem) -> list[str | None]:
             posed = self._pose(problem, loaded)
-            digest = _digest(problem, self.config.selfplay.style, loaded.max_tokens)
+            digest = self._question_digest(problem, loaded)
             answers = known[problem.id, digest]
             if len(answers) < count:
                 async with limiter:
@@ -96,28 +105,36 @@ class Answerer:
 
     def digest(self, loaded: LoadedSuite) -> str:
         """The same for two suites only if they have the same problems, and would be asked alike."""
-        settings = self.config.evaluation
-        sampling = (settings.samples, settings.temperature, settings.top_p, settings.max_tokens)
-        style = self.config.selfplay.style
-        questions = [(problem.id, _digest(problem, style, loaded.max_tokens)) for problem in loaded.problems]
-        return hashlib.sha256(repr((loaded.name, sampling, questions)).encode()).hexdigest()[:16]
+        questions = [(problem.id, self._question_digest(problem, loaded)) for problem in loaded.problems]
+        return _digest(repr((loaded.name, self.config.evaluation.sampling, questions)))
+
+    def _question_digest(self, problem: Problem, loaded: LoadedSuite) -> str:
+        """What ties a saved answer to its question, its frame and its limit."""
+        posed = self._pose(problem, loaded)
+        frame = "" if posed.is_script else self._frame.template
+        return _digest(f"{frame}{posed.text}{loaded.max_tokens}")
 
     def _pose(self, problem: Problem, loaded: LoadedSuite) -> Posed:
         """The problem in the style in use."""
         style = self.config.selfplay.style
         if style in problem.posed:
             return problem.posed[style]
-        text, opening = ask_to_think(problem.question) if style == "reasoning" else (problem.question, "")
         # A base model would go on to invent the next turn.
         stop = ("</answer>",) if self.tokenizer.chat else ("</answer>", "\nUser:")
         return Posed(
-            text=text, opening=opening, stop=stop, read=lambda reply: loaded.extract(reply, problem.hints)
+            text=problem.question,
+            is_script=False,
+            stop=stop,
+            read=lambda reply: loaded.extract(reply, problem),
         )
 
     async def _respond(self, name: str, posed: Posed, max_tokens: int, first: int, count: int) -> list[str]:
         """Responses number `first` up to `count`, to the problem of this name."""
         settings = self.config.evaluation
-        prompt = await self.tokenizer.encode(posed.text, posed.opening)
+        if posed.is_script:
+            prompt: Sequence[int] = await self.tokenizer.encode(posed.text)
+        else:
+            prompt = await self._frame.encode(self.tokenizer, posed.text)
         room = min(settings.max_tokens or max_tokens, self.context - len(prompt) - 2)
         if room < 1:
             return [""] * (count - first)
@@ -134,9 +151,7 @@ class Answerer:
         return [self.tokenizer.decode(completion.tokens) for completion in await self.sample(request)]
 
 
-def _digest(problem: Problem, style: Style, max_tokens: int) -> str:
-    """What ties a saved answer to its question and, where settings decide those, to its form and limit."""
-    text = f"{problem.posed[style].text}{max_tokens}" if style in problem.posed else problem.question
+def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 

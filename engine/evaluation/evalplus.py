@@ -1,9 +1,10 @@
 """HumanEval+ and MBPP+. A program must agree with the reference on every base and extra input."""
 
 import re
+import textwrap
 from typing import Any
 
-from engine.evaluation import extraction
+from engine.evaluation.code_answers import is_body, program_in
 from engine.evaluation.livecodebench import MODULES
 from engine.evaluation.suite import Problem, Suite, one_by_one, run_harness
 from sandbox import Sandbox
@@ -43,23 +44,23 @@ def _mbpp_question(row: dict[str, Any]) -> str:
     return "\n".join([description, *first_test, _ASK])
 
 
-def _whole_program(opening: str, entry_point: str | None, answer: str) -> str:
+def _whole_program(opening: str, answer: str) -> str:
     """The answer after the prompt's code, which brings imports and helpers.
 
     An answer may be a whole function, or only its body.
     """
-    whole_function = not opening or re.search(rf"^def {entry_point}\b", answer, re.MULTILINE)
-    separator = "\n" if whole_function else ""
+    if opening and is_body(answer):
+        answer = textwrap.indent(answer, "    ")
     # Python takes these only at the top of a file.
     future_imports = "".join(re.findall(r"^from __future__ .*\n", answer, re.MULTILINE))
-    return future_imports + opening + separator + answer.replace(future_imports, "", 1)
+    return future_imports + opening + "\n" + answer.replace(future_imports, "", 1)
 
 
 async def _grade(box: Sandbox, problem: Problem, answer: str) -> bool:
     opening, entry_point, tests = problem.checks
-    program = _whole_program(opening, entry_point, answer)
+    program = _whole_program(opening, answer)
     if isinstance(tests, str):
-        result = await run_harness(box, "script", _SCRIPT_SECONDS, f"{program}\n{tests}")
+        result = await run_harness(box, "evalplus_script", _SCRIPT_SECONDS, program, tests)
     else:
         result = await run_harness(box, "evalplus", _SECONDS, program, entry_point, *tests)
     return result.value is True
@@ -71,7 +72,7 @@ def _suite(name: str, hub: str) -> Suite:
         average="code",
         hub=hub,
         problem=_problem,
-        extract=extraction.program,
+        extract=program_in,
         grade=one_by_one(_grade),
         modules=MODULES,
     )

@@ -1,15 +1,15 @@
 """CRUXEval and LiveCodeBench's execution suite: predict a call's input or its output.
 
-By their rules an answer is any expression, and it is right if `assert output == answer` passes in 3 s.
+By their rules an answer may be any expression, and gets 3 s. Here it must also be plain data.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 from msgspec.structs import replace
 
 from engine.config import SelfPlay
-from engine.evaluation.extraction import assertion
+from engine.evaluation.assertions import assertion
 from engine.evaluation.livecodebench import MODULES, PRELUDE
 from engine.evaluation.suite import Posed, Problem, Suite, one_by_one, run_harness
 from engine.selfplay.kinds.abduction import ABDUCTION
@@ -32,25 +32,21 @@ _FIND_OUTPUT = "Replace ?? with the literal that makes the assertion pass."
 
 def _input_problem(row: dict[str, Any], _: int) -> Problem:
     question = _QUESTION.format(goal=_FIND_INPUT, code=row["code"], call="f(??)", output=row["output"])
-    script = _script(ABDUCTION, row)
-
-    def read_call(reply: str) -> str | None:
-        arguments = script.read(reply)
-        return None if arguments is None else f"f({arguments})"
-
-    checks = (row["code"], row["output"], None)
-    return Problem(row["id"], question, checks, posed={"compact": replace(script, read=read_call)})
+    script = _script(ABDUCTION, row, read=lambda line: assertion(f"f({line}")[0])
+    return Problem(row["id"], question, (row["code"], row["output"], None), posed={"compact": script})
 
 
 def _cruxeval_output_problem(row: dict[str, Any], _: int) -> Problem:
     problem = _output_problem(row, call=f"f({row['input']})")
-    return replace(problem, posed={"compact": _script(DEDUCTION, row)})
+    script = _script(DEDUCTION, row, read=lambda line: line.strip() or None)
+    return replace(problem, posed={"compact": script})
 
 
-def _script(kind: Kind, row: dict[str, Any]) -> Posed:
+def _script(kind: Kind, row: dict[str, Any], read: Callable[[str], str | None]) -> Posed:
     """A row as a script to continue. A very small model would only repeat a question."""
     task = Task(row["code"], inputs=(row.get("input", ""),), outputs=(row["output"],))
-    return Posed.by(kind.solve["compact"], SelfPlay(style="compact"), task=task)
+    form = replace(kind.solve["compact"], reader=lambda line, _: read(line))
+    return Posed.by(form, SelfPlay(style="compact"), task=task)
 
 
 def _output_problem(row: dict[str, Any], call: str, prelude: str = "") -> Problem:
@@ -58,24 +54,20 @@ def _output_problem(row: dict[str, Any], call: str, prelude: str = "") -> Proble
     return Problem(str(row["id"]), question, checks=(prelude + row["code"], row["output"], call))
 
 
-def _extract_input(response: str, _hints: Sequence[str]) -> str | None:
+def _extract_input(response: str, _problem: Problem) -> str | None:
     call, _ = assertion(response)
     return call
 
 
-def _extract_output(response: str, _hints: Sequence[str]) -> str | None:
+def _extract_output(response: str, _problem: Problem) -> str | None:
     _, output = assertion(response)
     return output
 
 
 async def _grade(box: Sandbox, problem: Problem, answer: str) -> bool:
     code, output, call = problem.checks  # There is no call where the input is to be predicted.
-    if call:
-        if call in answer:  # An output must not be the call that it is to predict.
-            return False
-    elif "f(" not in answer:  # An input must be a call.
-        return False
-    result = await run_harness(box, "script", _SECONDS, f"{code}\nassert {output} == {answer}")
+    function = call.partition("(")[0].strip() if call else "f"
+    result = await run_harness(box, "execution", _SECONDS, code, function, output, answer, call is None)
     return result.value is True
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import trio
 
 from engine.errors import AzrError
-from engine.evaluation import extraction
+from engine.evaluation.code_answers import program_in
 from engine.evaluation.suite import Problem, Suite, one_by_one, run_harness
 from sandbox import Sandbox
 
@@ -24,7 +24,11 @@ PRELUDE = (
     + f"import {', '.join(_STAR_IMPORTED)}\n"
     + "sys.setrecursionlimit(50000)\n"
 )
-MODULES = (*_STAR_IMPORTED, "ast", "threading", "hashlib", "signal", "time", "numpy")
+MODULES = (
+    *_STAR_IMPORTED,
+    *("ast", "atexit", "concurrent.futures.thread", "hashlib", "resource", "signal", "threading", "time"),
+    "numpy",
+)
 
 _SECONDS = 6  # for each test
 _MOST_BYTES = 1 << 30  # of one problem's private tests
@@ -85,11 +89,13 @@ async def _grade(box: Sandbox, problem: Problem, program: str) -> bool:
 
 async def _passes(box: Sandbox, program: str, method: str | None, test: dict[str, str]) -> bool:
     """Runs one test as a job of its own. The expected output stays outside the sandbox."""
-    result = await run_harness(box, "livecodebench", _SECONDS, PRELUDE, program, method, test["input"])
+    stdin = test["input"].encode()
+    result = await run_harness(box, "livecodebench", _SECONDS, PRELUDE, program, method, stdin=stdin)
     if not isinstance(result.value, str):
         return False
-    same = _same_value if method else _same_lines
-    return await trio.to_thread.run_sync(same, result.value, test["output"])
+    if method:
+        return await trio.to_thread.run_sync(_same_value, result.value, test["output"])
+    return await trio.to_thread.run_sync(_same_lines, result.printed.decode(errors="replace"), test["output"])
 
 
 def _same_value(returned: str, expected: str) -> bool:
@@ -128,7 +134,7 @@ LIVECODEBENCH = Suite(
     hub="livecodebench/code_generation_lite",
     files=("test.jsonl|test[2-5].jsonl",),
     problem=_problem,
-    extract=extraction.program,
+    extract=program_in,
     grade=one_by_one(_grade),
     modules=MODULES,
 )

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from engine.errors import AzrError
-from engine.evaluation.extraction import boxed, math_answer
+from engine.evaluation.math_answers import boxed_answer, count_parts, math_answer
 from engine.evaluation.suite import Attempt, NeedsModule, Problem, Suite, run_harness
 from engine.support.concurrency import each
 from sandbox import Sandbox
@@ -39,7 +39,7 @@ def _gold_answer(row: dict[str, Any]) -> str | None:
         return answer.replace("$", "").strip()
     if "answer" in row:
         return str(row["answer"])
-    return boxed(row["solution"])
+    return boxed_answer(row["solution"])
 
 
 def _problem_id(row: dict[str, Any], number: int) -> str:
@@ -94,7 +94,7 @@ def _suite(name: str, hub: str, folder: str = "**") -> Suite:
         hub=hub,
         files=(f"{folder}/*.jsonl", f"{folder}/*.parquet"),
         problem=_problem,
-        extract=lambda response, _: math_answer(response),
+        extract=lambda response, problem: math_answer(response, count_parts(problem.checks)),
         grade=_grade,
         modules=("math_verify", "antlr4.LL1Analyzer"),
         max_tokens=16000,

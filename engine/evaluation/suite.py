@@ -1,6 +1,7 @@
 """What a benchmark suite must say of itself, and what the suites have in common."""
 
 import json
+import re
 from collections.abc import Awaitable, Callable, Sequence
 from functools import cache
 from pathlib import Path
@@ -14,6 +15,8 @@ from engine.selfplay.prompts import Form
 from engine.support.concurrency import each
 from sandbox import Result, Sandbox
 
+_IMPORT_OF_HARNESS = re.compile(r"^from engine\.evaluation\.harnesses\.(\w+) import .*$", re.MULTILINE)
+
 
 class NeedsModule(AzrError):
     """A part of the grader loads only on first use, and this sandbox lets a job open no file."""
@@ -23,14 +26,18 @@ class Posed(Struct, kw_only=True):
     """A problem as self-play would put it, with the reader of a response."""
 
     text: str
-    opening: str | None  # of the reply; None for plain text to continue
+    is_script: bool  # plain text to continue, and not a question, which gets the frame
     stop: tuple[str, ...]
     read: Callable[[str], str | None]
 
     @classmethod
     def by(cls, form: Form[str], settings: SelfPlay, **values: object) -> Self:
-        text, opening = form.render(settings, **values)
-        return cls(text=text, opening=opening, stop=form.stop, read=lambda reply: form.read(reply, settings))
+        return cls(
+            text=form.render(settings, **values),
+            is_script=settings.style == "compact",
+            stop=form.stop,
+            read=lambda reply: form.read(reply, settings),
+        )
 
 
 class Problem(Struct):
@@ -64,8 +71,8 @@ class Suite(Struct, frozen=True, kw_only=True):
     files: tuple[str, ...] = ("**/*.jsonl", "**/*.parquet")
     # From a row in the publisher's format, and its number.
     problem: Callable[[dict[str, Any], int], Problem]
-    # The answer in a response, given the problem's hints, or None.
-    extract: Callable[[str, Sequence[str]], str | None]
+    # The answer in a response to a problem, or None.
+    extract: Callable[[str, Problem], str | None]
     grade: Grade
     # Loaded into the sandbox ahead, since some systems let a job open no file.
     modules: tuple[str, ...] = ()
@@ -81,9 +88,14 @@ class LoadedSuite(Struct, kw_only=True):
     max_tokens: int
     grade: Grade
     # How an answer is found, unless every problem is posed with a reader of its own.
-    extract: Callable[[str, Sequence[str]], str | None] = lambda response, hints: None
+    extract: Callable[[str, Problem], str | None] = lambda response, problem: None
     # For a benchmark's roomier sandbox. None: answers are graded in training's.
     modules: tuple[str, ...] | None = None
+
+    def read(self, response: str, problem: Problem, style: Style) -> str | None:
+        """The answer in a response to a problem that was asked in this style."""
+        posed = problem.posed.get(style)
+        return posed.read(response) if posed else self.extract(response, problem)
 
 
 def one_by_one(grade: Callable[[Sandbox, Problem, str], Awaitable[bool]]) -> Grade:
@@ -95,14 +107,20 @@ def one_by_one(grade: Callable[[Sandbox, Problem, str], Awaitable[bool]]) -> Gra
     return grade_all
 
 
-async def run_harness(box: Sandbox, name: str, cpu_seconds: float, *arguments: object) -> Result:
+async def run_harness(
+    box: Sandbox, name: str, cpu_seconds: float, *arguments: object, stdin: bytes | None = None
+) -> Result:
     """Calls `f` in one of the files in harnesses/. The import gate is off, and every wall is up."""
     argument_text = repr(json.dumps(arguments))
     if len(argument_text) > box.settings.source_chars:
         raise AzrError(f"A test of over {box.settings.source_chars:,} characters is too large to run.")
-    return await box.run(_harness_source(name), argument_text, cpu_seconds=cpu_seconds, gate=False)
+    return await box.run(
+        _harness_source(name), argument_text, cpu_seconds=cpu_seconds, gate=False, stdin=stdin
+    )
 
 
 @cache
 def _harness_source(name: str) -> str:
-    return (Path(__file__).parent / "harnesses" / f"{name}.py").read_text(encoding="utf-8")
+    """A harness's source, with that of each other one that it imports."""
+    source = (Path(__file__).parent / "harnesses" / f"{name}.py").read_text(encoding="utf-8")
+    return _IMPORT_OF_HARNESS.sub(lambda match: _harness_source(match[1]), source)

@@ -4,17 +4,15 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from engine.config import Config
 from engine.errors import AzrError
 from engine.evaluation.families import generate, read_families
 from engine.evaluation.suite import LoadedSuite, Posed, Problem, one_by_one
-from engine.selfplay.grading import grade, validate
+from engine.selfplay.grading import grade, outcome, validate
 from engine.selfplay.judge import Judge
 from engine.selfplay.plugins import solvable_kinds
 from engine.selfplay.prompter import importable
-from engine.selfplay.reasons import Rejected
+from engine.selfplay.reasons import Reason
 from engine.selfplay.task import Task
 from engine.selfplay.task_file import Entry, entries_of, read_seeds
 from engine.support.concurrency import each_in_windows
@@ -57,20 +55,17 @@ def _as_suite(name: str, entries: Sequence[Entry], config: Config) -> LoadedSuit
 
 
 async def _validate_all(entries: Sequence[Entry], config: Config) -> list[Task]:
-    async def validated(entry: Entry) -> Task | Rejected:
-        try:
-            return await validate(judge, entry.kind, entry.draft)
-        except Rejected as rejection:
-            return rejection
+    async def validated(entry: Entry) -> Task | Reason:
+        return await outcome(validate(judge, entry.kind, entry.draft))
 
     tasks = []
     async with open_sandbox(config.sandbox) as box:
         judge = Judge(box)
         results = [result async for _, result in each_in_windows(validated, entries)]
     for entry, result in zip(entries, results, strict=True):
-        if isinstance(result, Rejected):
+        if isinstance(result, Reason):
             raise AzrError(
-                f"{entry.place} is not a valid {entry.kind.name} task ({result.reason}), so it cannot be "
+                f"{entry.place} is not a valid {entry.kind.name} task ({result}), so it cannot be "
                 "scored. `azr check` shows every such line."
             )
         tasks.append(result)
@@ -80,8 +75,6 @@ async def _validate_all(entries: Sequence[Entry], config: Config) -> list[Task]:
 def _problem(number: int, entry: Entry, task: Task, config: Config) -> Problem:
     play = config.selfplay
     posed = Posed.by(entry.kind.solve[play.style], play, modules=importable(config), task=task)
-    if play.style == "reasoning":
-        posed = replace(posed, stop=(*posed.stop, "</answer>"))  # Nothing after it is read.
     checks = (entry.kind, task)
     return Problem(str(number), posed.text, checks, posed={play.style: posed}, part=entry.kind.name)
 

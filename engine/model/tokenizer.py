@@ -43,15 +43,13 @@ class Tokenizer:
         self._tokenizer.encode_special_tokens = True
 
     async def encode(self, text: str, opening: str | None = None) -> list[int]:
-        """Plain `text` or, given the `opening` of a reply, a user's turn that the reply follows."""
+        """Plain `text` or, given the `opening` of a reply, a user's turn in the chat template."""
         return await trio.to_thread.run_sync(self.encode_now, text, opening)
 
     def encode_now(self, text: str, opening: str | None = None) -> list[int]:
         """As `encode`, but it blocks."""
         if opening is None:
             return self._ids(text, framed=True)
-        if not self.chat:
-            return self._ids(f"User: {text}\n\nAssistant: {opening}".rstrip(), framed=True)
         already_opened = self._tail.rstrip().endswith(opening)
         reply = [] if already_opened else self._ids(opening, framed=False)
         return self._head_ids + self._ids(text, framed=False) + self._tail_ids + reply

@@ -15,7 +15,7 @@ from engine.messages import Batch, Published, Request, Update, Weights
 from engine.model.shape import Shape
 from engine.planning.costs import RankCosts
 from engine.planning.workload import Workload
-from engine.selfplay.judge import RUNS
+from engine.selfplay.chance import RUNS
 from engine.selfplay.prompts import Form
 from engine.selfplay.task import IDENTITY, Kind, Task
 from engine.support.concurrency import RisingValue
@@ -37,6 +37,8 @@ def simulated_kind(name: str) -> Kind:
 
 class ModelTokenizer:
     """A `TextCodec` that turns a batch's name into a range of ids, as long as that batch's prompts."""
+
+    chat = False
 
     def __init__(self, config: Config, workload: Workload) -> None:
         self._workload = workload

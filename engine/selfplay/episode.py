@@ -34,6 +34,7 @@ class Rollout(Struct):
     completion: Completion
     text: str
     correct: bool | None = None  # None for a proposal, and for a solution with no readable answer
+    right_but_for_tags: bool = False  # looked into only if probes need no tags
 
 
 class Proposal(Struct):
@@ -65,7 +66,8 @@ class Episode(Struct):
         """The share of probes that solved the proposed task, or None if there is no valid one."""
         if self.task is None:
             return None
-        return sum(bool(probe.correct) for probe in self.solutions) / len(self.solutions)
+        solved = [bool(probe.correct or probe.right_but_for_tags) for probe in self.solutions]
+        return sum(solved) / len(solved)
 
     def offer(self) -> Offer | None:
         """What it has for the buffer. A repeat that was not probed stays one, whatever has been evicted."""
@@ -138,9 +140,17 @@ class Game(Struct):
             prompt = await self.prompter.to_solve(kind, task)
             rollouts = await self._roll_out(prompt, form.stop, attempts, step, rng)
         answers = [form.read(rollout.text, self.settings) for rollout in rollouts]
+        counted = answers
+        if not self.settings.probes_need_tags:
+            counted = [form.read_despite_tags(rollout.text, self.settings) for rollout in rollouts]
         with self.activity.episode_in("grading"):
-            verdicts = await grade(self.judge, kind, task, answers)
-        return [replace(rollout, correct=right) for rollout, right in zip(rollouts, verdicts, strict=True)]
+            verdicts = await grade(self.judge, kind, task, counted, self.settings.answers_must_run)
+        return [
+            replace(rollout, right_but_for_tags=bool(right))
+            if answer is None
+            else replace(rollout, correct=right)
+            for rollout, answer, right in zip(rollouts, answers, verdicts, strict=True)
+        ]
 
     async def _redrawn(self, kind: Kind, draft: Task, rng: Random) -> Task | None:
         """The task with random inputs, if the settings ask for those and it is valid with them."""

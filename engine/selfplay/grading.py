@@ -1,6 +1,6 @@
 """Validating a proposal and grading its answers: the same code for training and for `azr check`."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 
 from msgspec.structs import replace
 
@@ -20,9 +20,29 @@ async def validate(judge: Judge, kind: Kind, proposal: Task) -> Task:
     return replace(proposal, outputs=tuple(await awaited(kind.run(judge, proposal))))
 
 
-async def grade(judge: Judge, kind: Kind, task: Task, answers: Sequence[str | None]) -> list[bool | None]:
-    """Whether each answer is right, or None where there is no answer. Identical answers are graded once."""
+async def outcome(validation: Awaitable[Task]) -> Task | Reason:
+    """The valid task, or the reason why it was rejected."""
+    try:
+        return await validation
+    except Rejected as rejection:
+        return rejection.reason
+
+
+async def grade(
+    judge: Judge, kind: Kind, task: Task, answers: Sequence[str | None], must_run: bool = False
+) -> list[bool | None]:
+    """Whether each answer is right, or None where there is no answer. Identical answers are graded once.
+
+    With `must_run`, one that does not even run counts as no answer.
+    """
+
+    async def verdict(answer: str) -> bool | None:
+        if await awaited(kind.grade(judge, task, answer)):
+            return True
+        if must_run and kind.answer_runs and not await awaited(kind.answer_runs(judge, task, answer)):
+            return None
+        return False
+
     distinct = [answer for answer in dict.fromkeys(answers) if answer is not None]
-    results = await each(lambda answer: awaited(kind.grade(judge, task, answer)), distinct)
-    verdicts = dict(zip(distinct, results, strict=True))
-    return [None if answer is None else bool(verdicts[answer]) for answer in answers]
+    verdicts = dict(zip(distinct, await each(verdict, distinct), strict=True))
+    return [None if answer is None else verdicts[answer] for answer in answers]

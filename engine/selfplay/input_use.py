@@ -56,7 +56,8 @@ async def ignores_input(judge: Judge, kind: Kind, task: Task) -> bool:
     any_worked = False
     for other in _other_inputs(task.program, arguments):
         try:
-            if await judge.outputs(task.program, [other]) != task.outputs:
+            result = await judge.run_once(task.program, other)
+            if result.text != task.outputs[0]:
                 return False
             any_worked = True
         except Rejected as rejection:

@@ -4,21 +4,16 @@ Programs run in the sandbox and return plain data. Every comparison happens here
 an expected output never enters the sandbox and no program has a say in its verdict.
 """
 
-import re
 from collections.abc import Sequence
 from typing import Protocol
 
 import sandbox
+from engine.selfplay.chance import runs_needed
 from engine.selfplay.reasons import Reason, Rejected
 from engine.support.activity import Activity
 from sandbox import Status
 
 OWN_RUN_SHARE = 0.25  # Of the grading limit, so that a right answer still fits on a loaded machine.
-
-# Two hash seeds put a pair in the same order half of the time, so source that may hold a set gets more.
-RUNS = 2
-RUNS_WITH_SETS = 4
-MAY_HOLD_SET = re.compile(r"set|\{|keys|items|hash|\bid\b")
 
 
 class ProgramRunner(Protocol):
@@ -65,7 +60,7 @@ class Judge:
         """The name of what the call raises, or None if it returns. Any other ending is `Rejected`."""
         limit = OWN_RUN_SHARE * self._box.settings.cpu_seconds
         names = set()
-        for interpreter in range(_runs(program + arguments)):
+        for interpreter in range(runs_needed(program, arguments)):
             result = await self._box.run(program, arguments, cpu_seconds=limit, interpreter=interpreter)
             if result.status not in (Status.OK, Status.ERROR):
                 raise Rejected(Reason[result.status.name])
@@ -76,8 +71,12 @@ class Judge:
 
     def is_data(self, program: str, arguments: str) -> bool:
         """Whether an argument list is only data, which may build the program's own classes."""
-        fits = max(len(program), len(arguments)) <= self._box.settings.source_chars
-        return fits and sandbox.is_data(program, arguments)
+        return self._fits(program, arguments) and sandbox.is_data(program, arguments)
+
+    def plain_values(self, program: str, arguments: str) -> list[object] | None:
+        """The values of an argument list that has no keyword, and needs nothing of the program."""
+        data = sandbox.read_arguments(program, arguments) if self._fits(program, arguments) else None
+        return None if data is None or data.keywords or data.classes else data.positional
 
     def matches(self, answer: str, output: str) -> bool:
         """Whether `answer` is data equal to the printed `output`."""
@@ -96,24 +95,32 @@ class Judge:
                 return False
         return True
 
-    async def _output(self, program: str, arguments: str) -> str:
+    async def returns(self, program: str, arguments: str) -> bool:
+        """Whether the call returns data, whatever that is."""
+        result = await self._box.run(program, arguments)
+        return result.status is Status.OK
+
+    async def run_once(self, program: str, arguments: str) -> sandbox.Result:
+        """The result of a call that passes every gate but that of determinism. Raises `Rejected`."""
         limit = OWN_RUN_SHARE * self._box.settings.cpu_seconds
-        first = await self._box.run(program, arguments, cpu_seconds=limit)
-        if first.status is not Status.OK:
-            raise Rejected(Reason[first.status.name])
-        if first.value is None:
+        result = await self._box.run(program, arguments, cpu_seconds=limit)
+        if result.status is not Status.OK:
+            raise Rejected(Reason[result.status.name])
+        if result.value is None:
             raise Rejected(Reason.NO_OUTPUT)
-        for interpreter in range(1, _runs(program + arguments)):
+        return result
+
+    def _fits(self, program: str, arguments: str) -> bool:
+        return max(len(program), len(arguments)) <= self._box.settings.source_chars
+
+    async def _output(self, program: str, arguments: str) -> str:
+        first = await self.run_once(program, arguments)
+        for interpreter in range(1, runs_needed(program, arguments)):
             # The full limit: the first run has settled that the program is quick enough.
             again = await self._box.run(program, arguments, interpreter=interpreter)
             if again.status is not Status.OK or again.value != first.value:
                 raise Rejected(Reason.NONDETERMINISTIC)
         return first.text
-
-
-def _runs(source: str) -> int:
-    """How many interpreters must agree on a result."""
-    return RUNS_WITH_SETS if MAY_HOLD_SET.search(source) else RUNS
 
 
 def _equals(value: object, output: str) -> bool:

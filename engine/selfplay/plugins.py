@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from engine.config import SelfPlay
 from engine.errors import AzrError, suggest
+from engine.selfplay.frame import FRAME_FILE
 from engine.selfplay.kinds import KINDS
 from engine.selfplay.task import Kind
 from engine.selfplay.user_code import require_arguments, resolve
@@ -28,14 +29,19 @@ def load_kinds(settings: SelfPlay) -> dict[str, Kind]:
 
 def solvable_kinds(settings: SelfPlay) -> dict[str, Kind]:
     """Every kind whose tasks can be put to a solver in this style, whether or not it is played."""
-    kinds = KINDS | name_kinds(settings)
-    return _with_templates(
-        {name: kind for name, kind in kinds.items() if settings.style in kind.solve}, settings
-    )
+    kinds = {name: kind for name, kind in known_kinds(settings).items() if settings.style in kind.solve}
+    return _with_templates(kinds, settings)
+
+
+def known_kinds(settings: SelfPlay) -> dict[str, Kind]:
+    """The built-in kinds and the user's own, as they are defined."""
+    return KINDS | name_kinds(settings)
 
 
 def _with_templates(kinds: dict[str, Kind], settings: SelfPlay) -> dict[str, Kind]:
     for file in _template_files(settings, kinds):
+        if file.name == FRAME_FILE:
+            continue
         name, role, _ = file.name.rsplit(".", 2)
         if name in kinds:
             form = getattr(kinds[name], role)[settings.style]
@@ -59,6 +65,7 @@ def _template_files(settings: SelfPlay, kinds: dict[str, Kind]) -> list[Path]:
     if not files:
         raise AzrError(f"selfplay.prompts is {settings.prompts}, which holds no .jinja file.")
     known = [f"{name}.{role}.jinja" for name in KINDS | kinds for role in ("propose", "solve")]
+    known.append(FRAME_FILE)
     for file in files:
         if file.name not in known:
             raise AzrError(f"{file} is not the name of a template.{suggest(file.name, known)}")

@@ -1,8 +1,9 @@
-"""Reads the text of programs, without running them: to measure them, and to strip them."""
+"""Reads the text of programs, without running them: to tidy them, and to measure them."""
 
 import ast
 import importlib
 import io
+import re
 import tokenize
 import warnings
 from collections.abc import Callable, Collection, Sequence
@@ -37,6 +38,49 @@ def parse_call(arguments: str) -> ast.Call:
 
 def arguments_of(call: ast.Call) -> str:
     return ", ".join(map(ast.unparse, [*call.args, *call.keywords]))
+
+
+def with_values(arguments: str, program: str) -> str:
+    """The arguments, with each variable replaced by what the program last assigns to it at its top level."""
+    try:
+        call = parse_call(arguments)
+        values = {}
+        for statement in parse(program).body:
+            match statement:
+                case ast.Assign(targets=[ast.Name(id=name)], value=value):
+                    values[name] = value
+        known = [isinstance(argument, ast.Name) and values.get(argument.id) for argument in call.args]
+        if not any(known):
+            return arguments
+        call.args = [value or argument for value, argument in zip(known, call.args, strict=True)]
+        return arguments_of(call)
+    except UNREADABLE:
+        return arguments  # The gates will say what is wrong with it.
+
+
+def with_entry_point(program: str, arguments: str) -> tuple[str, str]:
+    """The program and its input, with the one function that no other uses renamed to `f`, if none is."""
+    try:
+        tree = parse(program)
+    except UNREADABLE:
+        return program, arguments
+    functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
+    assigns_f = any("f" in _names(target) for node in tree.body for target in getattr(node, "targets", ()))
+    unused = set(functions)
+    for name, function in functions.items():
+        unused -= _names(function) - {name}
+    if "f" in functions or assigns_f or len(unused) != 1:
+        return program, arguments
+    [name] = unused
+    call = re.compile(rf"(?<![\w.]){name}(?=\s*\()")
+    renamed = call.sub("f", program)
+    if "f" in _names(tree) or name in _names(parse(renamed)):  # Renaming its calls alone would break it.
+        return f"{program}\n\nf = {name}", call.sub("f", arguments)
+    return renamed, call.sub("f", arguments)
+
+
+def _names(tree: ast.AST) -> set[str]:
+    return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
 
 
 def _or_zero(measure: Callable[[str], float]) -> Callable[[str], float]:

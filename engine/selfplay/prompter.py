@@ -2,21 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 from engine.config import Config, SelfPlay
 from engine.errors import AzrError
 from engine.selfplay.context import ProposerContext
+from engine.selfplay.frame import Frame, TextCodec
 from engine.selfplay.task import Kind, Task
 from sandbox import PURE_MODULES
-
-
-class TextCodec(Protocol):
-    """A model's tokenizer, or the planner's stand-in for one."""
-
-    async def encode(self, text: str, opening: str | None = None) -> Sequence[int]: ...
-
-    def decode(self, ids: Sequence[int]) -> str: ...
 
 
 def importable(config: Config) -> tuple[str, ...]:
@@ -32,25 +24,27 @@ class Prompter:
     tokenizer: TextCodec
     modules: Sequence[str]  # what programs may import
 
+    def __post_init__(self) -> None:
+        self._frame = Frame.of(self.settings)
+
     @classmethod
     def of(cls, config: Config, tokenizer: TextCodec) -> "Prompter":
         return cls(config.selfplay, tokenizer, importable(config))
 
     async def to_propose(self, context: ProposerContext) -> Sequence[int]:
         form = context.kind.propose[self.settings.style]
-        text, opening = form.render(
+        text = form.render(
             self.settings,
             modules=self.modules,
             references=context.references,
             helpers=context.helpers,
             signature=context.signature,
         )
-        return await self.tokenizer.encode(text + context.opening, opening)
+        return await self._encode(text + context.opening)
 
     async def to_solve(self, kind: Kind, task: Task) -> Sequence[int]:
         form = kind.solve[self.settings.style]
-        text, opening = form.render(self.settings, modules=self.modules, task=task)
-        return await self.tokenizer.encode(text, opening)
+        return await self._encode(form.render(self.settings, modules=self.modules, task=task))
 
     def fits(self, prompt: Sequence[int]) -> bool:
         return len(prompt) <= self.settings.max_prompt_tokens
@@ -68,3 +62,8 @@ class Prompter:
                     f"The shortest {kind.name} prompts take {len(prompt)} tokens. "
                     "Raise selfplay.max_prompt_tokens well above that."
                 )
+
+    async def _encode(self, text: str) -> Sequence[int]:
+        if self.settings.style == "compact":
+            return await self.tokenizer.encode(text)
+        return await self._frame.encode(self.tokenizer, text)

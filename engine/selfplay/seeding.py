@@ -11,7 +11,8 @@ from engine.config import SelfPlay
 from engine.errors import AzrError
 from engine.selfplay.buffer import Buffer, Pools, rng_for
 from engine.selfplay.episode import Game, Proposal
-from engine.selfplay.reasons import Reason, Rejected
+from engine.selfplay.grading import outcome
+from engine.selfplay.reasons import Reason
 from engine.selfplay.task import Kind, Task
 from engine.selfplay.task_file import Entry
 from engine.support import log
@@ -64,10 +65,7 @@ async def _add_entries(
     """Puts each entry through the gates, and names those that fail."""
 
     async def admit(entry: Entry) -> Task | Reason:
-        try:
-            return await game.admit(kinds.get(entry.kind.name, entry.kind), entry.draft)
-        except Rejected as rejection:
-            return rejection.reason
+        return await outcome(game.admit(kinds.get(entry.kind.name, entry.kind), entry.draft))
 
     rejected: Counter[str] = Counter()
     async for entry, result in each_in_windows(admit, entries):

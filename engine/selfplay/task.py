@@ -47,6 +47,8 @@ class Kind(Struct, frozen=True, kw_only=True):
     accepts: Callable[[Judge, Task], bool] = lambda judge, proposal: True
     # Puts a proposal through the gates, and gives its outputs. Raises `Rejected`.
     run: Callable[[Judge, Task], Awaitable[tuple[str, ...]]] = _outputs
+    # Whether a wrong answer at least gives some result, which `selfplay.answers_must_run` asks.
+    answer_runs: Callable[[Judge, Task, str], Awaitable[bool]] | None = None
     # Whether the solver answers with an input, so that a rare input is what counts as a surprise.
     answers_input: bool = False
     # Whether a task has two inputs or more, and not exactly one.

@@ -15,7 +15,6 @@ class Entry(Struct):
 
     kind: Kind
     draft: Task
-    answer: str | None = None
     place: str = ""
 
 
@@ -30,6 +29,8 @@ class TaskLine(Struct):
     inputs: tuple[str, ...] | None = None
     message: str | None = None
     answer: str | None = None
+    response: str | None = None  # a solver's whole reply, in place of `answer`
+    proposal: str | None = None  # a proposer's whole reply, in place of the task
 
 
 def read_seeds(path: Path, kinds: Mapping[str, Kind]) -> Iterator[Entry]:
@@ -46,19 +47,23 @@ def entries_of(line: TaskLine, place: str, kinds: Mapping[str, Kind]) -> list[En
         program = "\n".join([*missing, line.snippet])
     elif line.kind is None or line.program is None:
         raise AzrError(f"{place}: a task needs the fields `kind` and `program`.")
-    elif line.kind not in kinds:
-        raise AzrError(
-            f"{place}: unknown kind {line.kind!r}.{suggest(line.kind, kinds)} "
-            "A kind of your own must be in selfplay.kinds."
-        )
     else:
-        names = [line.kind]
+        names = [kind_named(line.kind, place, kinds).name]
         program = line.program
     entries = []
     for name in names:
         draft = Task(program, _inputs(line, kinds[name], place), message=line.message or "")
-        entries.append(Entry(kinds[name], draft, line.answer, place))
+        entries.append(Entry(kinds[name], draft, place))
     return entries
+
+
+def kind_named(name: str, place: str, kinds: Mapping[str, Kind]) -> Kind:
+    if name not in kinds:
+        raise AzrError(
+            f"{place}: unknown kind {name!r}.{suggest(name, kinds)} "
+            "A kind of your own must be in selfplay.kinds."
+        )
+    return kinds[name]
 
 
 def _inputs(line: TaskLine, kind: Kind, place: str) -> tuple[str, ...]:

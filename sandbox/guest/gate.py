@@ -33,7 +33,7 @@ class SafetyGate:
     def __init__(self, extra_modules: Iterable[str], refuse: Callable[[str], NoReturn]) -> None:
         self.allowed = {name.partition(".")[0] for name in (*PURE_MODULES, *extra_modules)}
         self.refuse = refuse
-        self.builtins = vars(builtins) | {"__import__": self._import}
+        self.builtins = vars(builtins) | {"__import__": self._import, "id": _scrambled_id}
         for name in IMPURE_BUILTINS:
             self.builtins[name] = lambda *args, _name=name, **keywords: refuse(f"{_name}()")
 
@@ -57,6 +57,11 @@ class SafetyGate:
             __import__(name)
             return None
         self.refuse(f"import {name}")
+
+
+def _scrambled_id(value: object, /) -> int:
+    """The program's `id`. Every bit of it depends on the hash seed, where a real one's last bits do not."""
+    return (id(value) * (hash("scale") | 1) + hash("shift")) % 2**64
 
 
 def _imports(code: CodeType) -> Iterator[str]:

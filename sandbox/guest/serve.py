@@ -12,6 +12,7 @@ import sys
 import time
 
 from . import protocol, walls
+from .chance import ChanceGuard
 from .gate import COMMON_MODULES, PURE_MODULES
 from .job import Runner
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 TICK_SECONDS = 0.02  # How often a running job's CPU time is checked.
 MAX_PLAN_BYTES = 1 << 16
 DESCRIPTOR_BYTES = 4
+MOST_DESCRIPTORS = 3  # the job file, and the standard input and output
 STANDARD_STREAMS = (0, 1, 2)
 SMALL_BLOCK_SIZES = range(1, 480, 16)  # They step through the size classes of Python's allocator.
 BLOCKS_PER_SIZE = 64
@@ -36,16 +38,23 @@ def main() -> NoReturn:
     plan = marshal.loads(host.recv(MAX_PLAN_BYTES))
     _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)  # It stays ignored if the host ignores it.
     _signal.pthread_sigmask(_signal.SIG_BLOCK, CHILD_ENDED)
+    chance = ChanceGuard()
+    packages = [name for name in plan["preloaded_extras"] if _is_third_party(name)]
+    if plan["gated"]:
+        chance.install(needs_native_datetime=bool(packages))
+    else:
+        walls.lift_stack_limit()  # No thread can start, so a program cannot get a large stack from one.
     library = _load_modules(plan)
+    chance.trusted += tuple(_source_of(name) for name in packages)
     os.environ.clear()
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     null = os.open(os.devnull, os.O_RDWR)
-    runner = Runner(plan["extra_modules"], plan["output_chars"])
+    runner = Runner(plan, chance)
     # The heap stays shuffled only while these are held.
     held_blocks = _shuffle_heap(plan["interpreter"])  # noqa: F841
 
     _raise_walls(plan, library, host)
-    seal = walls.Seal(plan["filter"])
+    seal = walls.Seal(plan["filter"], plan["loading_filter"])
 
     for stream in STANDARD_STREAMS:
         os.dup2(null, stream)
@@ -75,19 +84,28 @@ def _load_modules(plan: dict[str, Any]) -> list[str]:
     for name in names:
         __import__(name)
     sys.path += plan["path"]
-    if plan["preload"]:
-        for name in plan["extra_modules"]:
-            __import__(name)
+    for name in plan["preloaded_extras"]:
+        __import__(name)
     sys.path[:] = standard_path
     sys.dont_write_bytecode = True
     return _library_folders(standard_path)
+
+
+def _is_third_party(module: str) -> bool:
+    return module.partition(".")[0] not in sys.stdlib_module_names
+
+
+def _source_of(module: str) -> str:
+    """The folder of a loaded module's package, or its file if it has none."""
+    package = sys.modules[module.partition(".")[0]]
+    return next(iter(vars(package).get("__path__", ())), None) or str(package.__file__)
 
 
 def _library_folders(standard_path: list[str]) -> list[str]:
     """The folders of the standard library and of the loaded packages, less those inside another."""
     folders = set(standard_path)
     packages = [module for name, module in sys.modules.items() if "." not in name and name != __package__]
-    for package in packages:
+    for package in filter(None, packages):
         folders.update(vars(package).get("__path__", ()))
     outermost = []
     for folder in sorted(folders):
@@ -126,26 +144,28 @@ def _shuffle_heap(interpreter: int) -> list[bytes]:
 def _serve(host: _socket.socket, seal: walls.Seal, runner: Runner) -> NoReturn:
     """Runs each job in a fork and replies with its exit code, until the host hangs up."""
     control = host.fileno()
-    ancillary_bytes = _socket.CMSG_SPACE(DESCRIPTOR_BYTES)
+    ancillary_bytes = _socket.CMSG_SPACE(MOST_DESCRIPTORS * DESCRIPTOR_BYTES)
     while True:
         order, ancillary, _, _ = host.recvmsg(protocol.ORDER.size, ancillary_bytes)
         if not order:
             os._exit(0)
         cpu_seconds, length = protocol.ORDER.unpack(order)
-        _, _, descriptor = ancillary[0]
-        job_file = int.from_bytes(descriptor, sys.byteorder)
+        _, _, packed = ancillary[0]
+        job_file, *streams = memoryview(packed).cast("i")
         pid = walls.fork()
         if pid < 0:
             os._exit(1)  # The host starts another worker and tries again.
         if pid == 0:
             try:
                 os.close(control)
-                seal.apply()
-                runner.run(job_file, length)
+                for standard, descriptor in enumerate(streams):
+                    os.dup2(descriptor, standard)
+                runner.run(seal, job_file, length)
             finally:
                 os._exit(protocol.CRASH)
         code = _supervise(pid, cpu_seconds, host)
-        os.close(job_file)
+        for descriptor in (job_file, *streams):
+            os.close(descriptor)
         host.send(code.to_bytes())
 
 

@@ -145,29 +145,54 @@ def enter_landlock(library: list[str]) -> None:
     os.close(ruleset)
 
 
-class Seal:
-    """The last wall, which each fork raises for itself: it dies with the worker, and seccomp is on."""
+def lift_stack_limit() -> None:
+    """Lets the stack grow as far as the limit on memory allows."""
+    _, most = resource.getrlimit(resource.RLIMIT_STACK)
+    resource.setrlimit(resource.RLIMIT_STACK, (most, most))
 
-    def __init__(self, bpf: bytes) -> None:
-        self.bpf = ctypes.create_string_buffer(bpf)
-        program = struct.pack("HP", len(bpf) // BPF_INSTRUCTION_BYTES, ctypes.addressof(self.bpf))
+
+class Seal:
+    """The last wall, which each fork raises for itself: it dies with the worker, and seccomp is on.
+
+    Given a `loading_bpf`, the filter `bpf` allows no files, and modules are loaded under the other one first.
+    """
+
+    def __init__(self, bpf: bytes, loading_bpf: bytes | None) -> None:
+        self.buffers: list[ctypes.Array[ctypes.c_char]] = []  # The filters point into these.
         self.die_with_worker = (PR_SET_PDEATHSIG, ctypes.c_long(SIGKILL))
-        self.filter = (PR_SET_SECCOMP, ctypes.c_long(SECCOMP_MODE_FILTER), program)
+        self.filter = self._prctl_arguments(bpf)
+        self.loading_filter = self._prctl_arguments(loading_bpf) if loading_bpf else ()
+        self.loads_modules = bool(loading_bpf)
         self.prctl = _libc.prctl
         self.worker = os.getpid()
 
-    def apply(self) -> None:
-        """Seals the fork that calls it.
+    def apply(self, modules: list[str]) -> None:
+        """Seals the fork that calls it, with those of `modules` loaded that exist.
 
         If this fails the fork kills itself. No program can do that, so the fault is known to be ours.
         """
         try:
-            sealed = (
-                self.prctl(*self.die_with_worker) == 0
-                and os.getppid() == self.worker  # The worker may have died before the line above.
-                and self.prctl(*self.filter) == 0
-            )
+            # The worker may have died before the first of these.
+            sealed = self.prctl(*self.die_with_worker) == 0 and os.getppid() == self.worker
+            if sealed and modules and self.loads_modules:
+                sealed = self.prctl(*self.loading_filter) == 0
+                _load(modules if sealed else [])
+            sealed = sealed and self.prctl(*self.filter) == 0
         except BaseException:
             sealed = False
         if not sealed:
             os.kill(os.getpid(), SIGKILL)
+
+    def _prctl_arguments(self, bpf: bytes) -> tuple[object, ...]:
+        buffer = ctypes.create_string_buffer(bpf)
+        self.buffers.append(buffer)
+        program = struct.pack("HP", len(bpf) // BPF_INSTRUCTION_BYTES, ctypes.addressof(buffer))
+        return PR_SET_SECCOMP, ctypes.c_long(SECCOMP_MODE_FILTER), program
+
+
+def _load(modules: list[str]) -> None:
+    for name in modules:
+        try:  # noqa: SIM105
+            __import__(name)
+        except BaseException:
+            pass  # The program's own import will fail.

@@ -71,7 +71,7 @@ async def test_gold_answers_pass_and_shifted_ones_fail(suite, limit):
     golds = [problem.checks for problem in loaded.problems]
     answers = {
         problem.id: [
-            loaded.extract(rf"So \boxed{{{gold}}}.", ()) for gold in (golds[index], golds[index - 1])
+            loaded.extract(rf"So \boxed{{{gold}}}.", problem) for gold in (golds[index], golds[index - 1])
         ]
         for index, problem in enumerate(loaded.problems)
     }

@@ -12,6 +12,7 @@ import pytest
 from engine.errors import AzrError
 from engine.evaluation.livecodebench import read_tests
 from engine.evaluation.scores import grade_suite
+from engine.evaluation.suite import Problem
 from engine.evaluation.suites import SUITES, load_suite
 from sandbox import Settings
 
@@ -164,13 +165,13 @@ async def test_a_gold_answer_in_e_notation(verdicts):
         ("cruxeval-o", "</think><answer>[1, 2]</answer>", "[1, 2]"),
         ("cruxeval-o", "```python\nassert f(1) == ??\n```", None),
         ("cruxeval-o", "I do not\nknow.", None),
-        ("mbpp+", "```python\ndef g(): pass\n```\nUse:\n```python\ng()\n```", "def g(): pass\n"),
+        ("mbpp+", "```python\ndef g(): pass\n```\nUse:\n```python\ng()\n```", "def g(): pass"),
         ("cruxeval-o", "```\nassert f(lambda x: x == 1) == [\n1]  # so\n```", "[\n1]"),
         ("cruxeval-o", "It is `assert f(1) == '??a'`.", "'??a'"),
-        ("mbpp+", "Here: ```python\ndef g(): pass```\n```python\ndef test(): g()\n```", "def g(): pass\n"),
-        ("mbpp+", "1. Code:\n   ```python\n   def g():\n       pass\n   ```", "def g():\n    pass\n"),
+        ("mbpp+", "Here: ```python\ndef g(): pass```\n```python\ndef test(): g()\n```", "def g(): pass"),
+        ("mbpp+", "1. Code:\n   ```python\n   def g():\n       pass\n   ```", "def g():\n    pass"),
         ("mbpp+", "</think><answer> def g(): pass</answer>", "def g(): pass"),
-        ("livecodebench", "```python\nprint(3)\n```\nOutput:\n```\n3\n```", "print(3)\n"),
+        ("livecodebench", "```python\nprint(3)\n```\nOutput:\n```\n3\n```", "print(3)"),
         ("math500", r"<answer>The answer is $\frac{1}{2}$.</answer>", r"\frac{1}{2}"),
         ("math500", "<answer>\n\\[\n\\frac{1}{2}\n\\]\n</answer>", r"\frac{1}{2}"),
         ("math500", "<answer>.5</answer>", ".5"),
@@ -183,7 +184,8 @@ async def test_a_gold_answer_in_e_notation(verdicts):
     ],
 )
 def test_answers_are_found_in_responses(name, response, answer):
-    assert SUITES[name].extract(response, ["def g("]) == answer
+    found = SUITES[name].extract(response, Problem("a", "?", checks="1", hints=("def g(",)))
+    assert found == answer
 
 
 def test_a_row_of_another_suite_is_named(tmp_path):

@@ -19,14 +19,12 @@ async def test_prompts_are_the_ids_that_transformers_makes(tiny_models):
 @pytest.mark.parametrize(
     ("ends_turns", "chat", "expected"), [(1, None, 1), (0, None, 0), (0, True, 1), (1, False, 0)]
 )
-async def test_only_instruction_models_get_the_chat_template(tmp_path, ends_turns, chat, expected):
+def test_only_instruction_models_get_the_chat_template(tmp_path, ends_turns, chat, expected):
     make_model(tmp_path)
     if not ends_turns:
         template = tmp_path / "chat_template.jinja"
         template.write_text(template.read_text().replace("<|end|>", "<|turn|>"))
-    tokenizer = Tokenizer(tmp_path, chat)
-    prompt = tokenizer.decode(await tokenizer.encode("Hi", "<think>"))
-    assert prompt == ("user\nHi\nassistant\n<think>" if expected else "User: Hi\n\nAssistant: <think>")
+    assert Tokenizer(tmp_path, chat).chat == bool(expected)
 
 
 async def test_a_program_cannot_end_the_turn(tiny):

@@ -151,3 +151,18 @@ async def test_a_task_from_the_buffer_is_redrawn_unless_that_breaks_it(script):
     assert varied.inputs != REVERSER.inputs
     assert varied.outputs == (varied.inputs[0][::-1],)
     assert (await game.play(DEDUCTION, {"deduction": [picky]}, 0, Random(0))).attempted == picky
+
+
+@pytest.mark.parametrize(
+    ("kind", "task", "replies"),
+    [
+        ("deduction", REVERSER, [" 'ba'", " 'ab'", " s[::-1]"]),
+        ("abduction", REVERSER, ["'ab')", "'ba')", "7)"]),
+        ("induction", KINDS["induction"].identity, ["x): return x", "x): return 1", "x, y): return x"]),
+    ],
+)
+@pytest.mark.parametrize("must_run", [True, False])
+async def test_an_answer_that_does_not_run_can_count_as_malformed(script, kind, task, replies, must_run):
+    game, _ = script(replies, style="compact", answers_must_run=must_run)
+    solutions = await game.solve(KINDS[kind], task, 3, 0, Random(0))
+    assert [solution.correct for solution in solutions] == [True, False, None if must_run else False]

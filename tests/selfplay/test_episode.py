@@ -80,8 +80,9 @@ async def test_an_induction_solver_is_graded_on_the_half_it_cannot_see(script):
     [
         ("deduction", "n):\n    return n * 2\n\nprint(f((3)))  # 6\n```", " 6\n#", ("(3)",)),
         ("abduction", "n):\n    return n * 2\nprint(f(3))\nprint(f(4))\n", "3)  # easy\n", ("3",)),
+        ("deduction", "n):\n    return n * 2\nk = 3\nprint(f(k))\n", " 6\n", ("3",)),
         ("abduction", "s):\n    return s\nprint(f('a) #b'))\n", "'a) #b')  # it's (so)\n", ("'a) #b'",)),
-        ("induction", "'xy'))\n# reverse\nprint(f('z'))\n```x", "s):\n    return s\n\n!", ("'xy'", "'z'")),
+        ("induction", "('xy'))\n# reverse\nprint(f('z'))\n```x", "s):\n    return s\n\n!", ("'xy'", "'z'")),
     ],
 )
 async def test_the_compact_style(script, kind, proposal, solution, task):

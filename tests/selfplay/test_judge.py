@@ -1,4 +1,4 @@
-"""The judge on the real sandbox. The expected results in verifier.jsonl are model-labelled."""
+"""The judge on the real sandbox. The expected results in the .jsonl files are model-labelled."""
 
 import ast
 import json
@@ -12,7 +12,6 @@ from engine.selfplay.judge import Judge
 from engine.selfplay.reasons import Reason, Rejected
 
 TESTS = Path(__file__).parents[1]
-CASES = TESTS / "selfplay/verifier.jsonl"
 CRUXEVAL = TESTS.parents[1] / "shared/data/eval/cruxeval.jsonl"
 
 
@@ -26,12 +25,15 @@ def lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def test_azr_check_gives_each_case_its_expected_result(azr):
-    result = azr("check", CASES, "--set", "sandbox.cpu_seconds=0.6")
+@pytest.mark.parametrize("name", ["verifier", "gates", "replies"])
+def test_azr_check_gives_each_case_its_expected_result(azr, name):
+    cases = TESTS / f"selfplay/{name}.jsonl"
+    result = azr("check", cases, "--set", "sandbox.cpu_seconds=0.6")
     assert (result.returncode, result.stderr) == (0, "")
-    for case, line in zip(lines(CASES), result.stdout.splitlines(), strict=True):
+    for case, line in zip(lines(cases), result.stdout.splitlines(), strict=True):
         verdict = json.loads(line)
-        assert case["expect"].items() <= verdict.items(), case["why"]
+        choices = case["expect"] if isinstance(case["expect"], list) else [case["expect"]]
+        assert any(expected.items() <= verdict.items() for expected in choices), case["why"]
         assert verdict["reason"] is None if verdict["valid"] else verdict["reason"] in list(Reason)
 
 

@@ -1,6 +1,5 @@
 """Runs a program and the reference on each of an EvalPlus problem's inputs, and compares by its rules."""
 
-import ast
 import json
 import math
 import signal
@@ -11,6 +10,10 @@ from copy import deepcopy
 from typing import Any
 
 import numpy as np
+
+from engine.evaluation.harnesses.definitions import load
+from engine.evaluation.harnesses.plainness import require_plain
+from engine.evaluation.harnesses.surroundings import imitate_plain_python
 
 # The paper's limits on one test, which are above EvalPlus's own.
 LEAST_SECONDS = 10
@@ -63,8 +66,9 @@ def f(arguments: str) -> bool:
     program, entry_point, name, reference, inputs, tolerance = json.loads(arguments)
     mbpp_number = int(name.removeprefix("Mbpp/")) if name.startswith("Mbpp/") else 0  # HumanEval's have none.
     sys.set_int_max_str_digits(0)
-    reference_function = load(reference, entry_point)
-    program_function = call_with_limit(LEAST_SECONDS, load, program, entry_point)
+    imitate_plain_python()
+    reference_function = load(reference)[entry_point]
+    program_function = load(program)[entry_point]
     for json_input in inputs:
         test_input = restore_types(mbpp_number, json_input)
         start = time.process_time()
@@ -72,23 +76,14 @@ def f(arguments: str) -> bool:
         reference_seconds = time.process_time() - start
         seconds = max(LEAST_SECONDS, TIMES_REFERENCE * reference_seconds)
         result = call_with_limit(seconds, program_function, *deepcopy(test_input))
+        if mbpp_number in ANY_ORDER:
+            result = list(result)
+        require_plain(result)
         if not tolerance:
             tolerance = FLOAT_TOLERANCE if holds_floats(expected) else 0.0
         if not agrees(mbpp_number, entry_point, test_input, result, expected, tolerance):
             return False
     return True
-
-
-def load(program: str, entry_point: str) -> Any:
-    """Runs `program` and returns its function `entry_point`.
-
-    As EvalPlus's sanitizer does, it drops the examples and tests that stand beside the definitions.
-    """
-    scope: dict[str, Any] = {}
-    tree = ast.parse(program)
-    tree.body = [node for node in tree.body if not isinstance(node, ast.Assert | ast.Expr | ast.For | ast.If)]
-    exec(compile(tree, "<program>", "exec"), scope)
-    return scope[entry_point]
 
 
 def call_with_limit(seconds: float, function: Callable[..., Any], *arguments: object) -> Any:

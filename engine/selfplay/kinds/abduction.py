@@ -22,10 +22,8 @@ Find an input for which `f` returns this output. Any input that does is right.
 {{ task.outputs[0] }}
 ```
 Work backward, and check your guess by tracing it. {% include "input_syntax" %} Use literals, not \
-expressions to compute. Your answer has this form:
-```input
-'pear', {'p': 2}
-```"""
+expressions to compute. Your answer is one fenced block with the label `input`, which \
+holds only the arguments."""
 
 _COMPACT = """\
 ```python
@@ -52,6 +50,10 @@ async def _grade(judge: Judge, task: Task, answer: str) -> bool:
     return await judge.reproduces(task.program, [answer], task.outputs)
 
 
+async def _runs(judge: Judge, task: Task, answer: str) -> bool:
+    return judge.is_data(task.program, answer) and await judge.returns(task.program, answer)
+
+
 ABDUCTION = Kind(
     name="abduction",
     propose=proposer_forms(_GOAL),
@@ -60,6 +62,7 @@ ABDUCTION = Kind(
         "compact": Form(_COMPACT, _read_call, stop=("\n",)),
     },
     grade=_grade,
+    answer_runs=_runs,
     accepts=_accepts,
     answers_input=True,
 )

@@ -15,10 +15,8 @@ Work out what `f` returns for this input.
 ```input
 {{ task.inputs[0] }}
 ```
-Trace the program step by step. Your answer is a Python literal, not an expression to compute, in this form:
-```output
-['pear', 2]
-```"""
+Trace the program step by step. Your answer is a Python literal, not an expression to compute, in one \
+fenced block with the label `output`."""
 
 _COMPACT = """\
 ```python
@@ -31,6 +29,10 @@ async def _grade(judge: Judge, task: Task, answer: str) -> bool:
     return judge.matches(answer, task.outputs[0])
 
 
+async def _runs(judge: Judge, task: Task, answer: str) -> bool:
+    return judge.plain_values("", answer) is not None
+
+
 DEDUCTION = Kind(
     name="deduction",
     propose=proposer_forms(_GOAL),
@@ -39,4 +41,5 @@ DEDUCTION = Kind(
         "compact": Form(_COMPACT, whole_line, stop=("\n",)),
     },
     grade=_grade,
+    answer_runs=_runs,
 )

@@ -9,6 +9,9 @@ from engine.selfplay.reasons import Reason, Rejected
 from engine.selfplay.task import IDENTITY, Kind, Task
 
 _NONE = "NoError"
+# A class's name, perhaps after its module, or as Python prints the class.
+_NAMED = re.compile(r"""[\s'"`*]*+(?:<class ')?(?:\w++\.(?=\w))*+(\w++)""")
+_EXCEPTION = re.compile(r"\b(?:\w+Error|[A-Z]\w*Exception|StopIteration)\b", re.IGNORECASE)
 _GOAL = (
     "For this puzzle the call may raise an exception instead of returning, but not by `raise` or `assert`. "
     f"A solver will see both, and must name the exception, or say {_NONE}, without running anything."
@@ -22,10 +25,8 @@ Work out whether calling `f` on this input raises an exception.
 ```input
 {{ task.inputs[0] }}
 ```
-Trace the program step by step. Your answer is the exception's class, or NoError, in this form:
-```output
-KeyError
-```"""
+Trace the program step by step. Your answer is the exception's class, or NoError, in one fenced block \
+with the label `output`."""
 
 _COMPACT = """\
 ```python
@@ -45,7 +46,13 @@ async def _run(judge: Judge, proposal: Task) -> tuple[str, ...]:
 
 
 async def _grade(judge: Judge, task: Task, answer: str) -> bool:
-    return re.split(r"[\s:]", answer.strip())[0].lower() == task.outputs[0].lower()
+    """The answer starts with the name, and goes on to no other, unless in the exception's message."""
+    named = _NAMED.match(answer)
+    if not named:
+        return False
+    remarks = answer[named.end() :].partition(":")[0]
+    names = [named[1], *_EXCEPTION.findall(remarks)]
+    return all(name.lower() == task.outputs[0].lower() for name in names)
 
 
 ERROR = Kind(

@@ -3,7 +3,8 @@
 from engine.config import SelfPlay
 from engine.selfplay.judge import Judge
 from engine.selfplay.kinds.triplet import CALL
-from engine.selfplay.prompts import Form, blocks, last_block
+from engine.selfplay.prompts import Form, last_block
+from engine.selfplay.replies import labelled, without_call
 from engine.selfplay.task import IDENTITY, Kind, Task
 
 _PROPOSE_REASONING = """\
@@ -16,23 +17,19 @@ Write {{ settings.induction_inputs }} varied inputs that together cover what `f`
 with their outputs, but not the program, and must write a function that also fits the other half. The \
 message may hint in any way, except by giving the code. Make the puzzle hard but solvable.
 
-{% include "input_syntax" %}
+{% include "input_syntax" %} Use only literals, and no keywords.
 
-Plan the puzzle first. Your answer is one fenced block for each input and one for the message, in this form:
-```input
-'pear', {'p': 2}
-```
-```message
-Think about how often each letter occurs.
-```"""
+Plan the puzzle first. Your answer is a fenced block for each input, with the label `input`, and then one \
+for the message, with the label `message`."""
 
+# It ends before the bracket, which is one token with a quote or a `[` that follows it.
 _PROPOSE_COMPACT = """\
 ```python
 {{ references[0].program }}
 
 # Try {{ settings.induction_inputs + 1 }} different inputs
 print(f({{ references[0].inputs[0] }}))
-print(f("""
+print(f"""
 
 _SOLVE_REASONING = """\
 A hidden Python function `f` gave these results.
@@ -54,11 +51,7 @@ check it against the results above.
 Rules for the program:
 {% include "program_rules" %}
 
-Your answer is one fenced block, in this form:
-```python
-def f(word, counts):
-    ...
-```"""
+Your answer is one fenced block with the label `python`."""
 
 _SOLVE_COMPACT = """\
 ```python
@@ -70,17 +63,18 @@ def f("""
 
 
 def _read_blocks(answer: str, settings: SelfPlay) -> Task | None:
-    inputs = blocks(answer, "input")
-    messages = blocks(answer, "message")
+    """The last of the inputs, and the first message."""
+    inputs = [without_call(text) for text in labelled(answer, "input")]
+    messages = labelled(answer, "message")
     count = settings.induction_inputs
     if not messages or len(inputs) < count:
         return None
-    return Task(program="", inputs=tuple(inputs[:count]), message=messages[0])
+    return Task(program="", inputs=tuple(inputs[-count:]), message=messages[0])
 
 
 def _read_script(text: str, settings: SelfPlay) -> Task | None:
     """The calls are the inputs. The first line that is a comment, if there is one, is the message."""
-    inputs = CALL.findall("print(f(" + text)
+    inputs = CALL.findall("print(f" + text)
     count = settings.induction_inputs
     if len(inputs) < count:
         return None
@@ -92,9 +86,25 @@ def _read_function(text: str, _: SelfPlay) -> str | None:
     return "def f(" + text if "return" in text else None
 
 
+def _accepts(judge: Judge, proposal: Task) -> bool:
+    """Each input must mean the same to any function, and some hidden one must not also be shown."""
+    values = []
+    for text in proposal.inputs:
+        positional = judge.plain_values(proposal.program, text)
+        if positional is None:
+            return False
+        values.append(positional)
+    shown = values[: len(values) // 2]
+    return any(hidden not in shown for hidden in values[len(shown) :])
+
+
 async def _grade(judge: Judge, task: Task, answer: str) -> bool:
     shown = len(task.inputs) // 2
     return await judge.reproduces(answer, task.inputs[shown:], task.outputs[shown:])
+
+
+async def _runs(judge: Judge, task: Task, answer: str) -> bool:
+    return await judge.returns(answer, task.inputs[0])
 
 
 _VALUES = ("'Hello World'", "[1, 2]", "7", "{'a': 0.5}")
@@ -110,6 +120,8 @@ INDUCTION = Kind(
         "compact": Form(_SOLVE_COMPACT, _read_function, stop=("```", "\n\n", "\nassert", "\nprint")),
     },
     grade=_grade,
+    answer_runs=_runs,
+    accepts=_accepts,
     many_inputs=True,
     identity=Task(IDENTITY.program, _VALUES, _VALUES, "It returns its argument."),
     builds_on=("deduction", "abduction"),

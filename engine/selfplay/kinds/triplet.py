@@ -3,7 +3,10 @@
 import re
 
 from engine.config import SelfPlay, Style
-from engine.selfplay.prompts import Form, blocks
+from engine.selfplay.fences import fenced_blocks
+from engine.selfplay.programs import with_entry_point, with_values
+from engine.selfplay.prompts import Form
+from engine.selfplay.replies import labelled, without_call
 from engine.selfplay.task import Task
 
 _REASONING = """\
@@ -35,14 +38,8 @@ These functions are already defined. Your `f` must call every one of them, and m
 {{ helpers | join("\\n\\n") }}
 ```
 {% endif %}
-Plan the puzzle first. Your answer is two fenced blocks, in this form:
-```python
-def f(word, counts):
-    ...
-```
-```input
-'pear', {'p': 2}
-```"""
+Plan the puzzle first. Your answer is two fenced blocks: the program, with the label `python`, and then its \
+input, with the label `input`."""
 
 _COMPACT = """\
 {% for task in references %}```python
@@ -62,6 +59,7 @@ ARGUMENTS = r"""((?:'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+"|[^#'"\n])*)"""
 CALL = re.compile(rf"^print\(f\({ARGUMENTS}\)\)[ \t]*(?:#.*)?$", re.MULTILINE)
 # A line with one call of f, which it prints, assigns or only makes.
 _ANY_CALL = re.compile(rf"^(?:(print\()|\w+ = )?f\({ARGUMENTS}\)(?(1)\))[ \t]*(?:#.*)?$", re.MULTILINE)
+_DEFINITION = re.compile(r"^def |\blambda\b", re.MULTILINE)
 
 
 def proposer_forms(goal: str) -> dict[Style, Form[Task]]:
@@ -73,11 +71,21 @@ def proposer_forms(goal: str) -> dict[Style, Form[Task]]:
 
 
 def _read_blocks(answer: str, _: SelfPlay) -> Task | None:
-    programs = blocks(answer, "python")
-    inputs = blocks(answer, "input")
-    return Task(programs[0], (inputs[0],)) if programs and inputs else None
+    """The first block of code, and the first input. Of two blocks with no such label, that is the second."""
+    found = [block.body for block in fenced_blocks(answer) if block.label not in ("input", "output")]
+    programs = [body for body in found if _DEFINITION.search(body)] or found
+    inputs = labelled(answer, "input")
+    if not inputs and len(found) == 2 and programs == found[:1]:
+        inputs = found[1:]
+    if not programs or not inputs:
+        return None
+    program, arguments = with_entry_point(programs[0], inputs[0])
+    return Task(program, (without_call(arguments),))
 
 
 def _read_script(text: str, _: SelfPlay) -> Task | None:
     call = _ANY_CALL.search(text)
-    return Task("def f(" + text[: call.start()].rstrip(), (call[2],)) if call else None
+    if not call:
+        return None
+    program = "def f(" + text[: call.start()].rstrip()
+    return Task(program, (with_values(call[2], program),))
