@@ -9,7 +9,12 @@ import sandbox
 from bench.replayed_run import replayed
 from bench.timing import Measurement
 
-_SETTINGS: dict[str, object] = {"steps": 1000, "selfplay.induction_inputs": 2, "selfplay.probes": 1}
+_SETTINGS: dict[str, object] = {
+    "steps": 1000,
+    "selfplay.induction_inputs": 2,
+    "selfplay.probes": 1,
+    "rewards.trivial": -0.5,
+}
 # The buffers are full by step 256.
 _EARLY = slice(300, 400)
 _LATE = slice(890, 990)

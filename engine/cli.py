@@ -38,6 +38,7 @@ def train(
     run_dir: Path | None = None,
     start_from: Annotated[Path | None, Parameter(name="--from")] = None,
     overrides: Overrides = (),
+    accept_changes: Annotated[bool, Parameter(negative=())] = False,
 ) -> None:
     """Train a model by self-play. The same command resumes a run that was stopped.
 
@@ -46,12 +47,17 @@ def train(
         run_dir: Where the run is kept. By default, runs/ and the config's name.
         start_from: Another run, whose weights and buffers a new one starts from.
         overrides: KEY=VALUE, such as selfplay.batch_size=16. May be repeated.
+        accept_changes: Resume although your plug-ins, templates or seed files have changed, and record that.
     """
     signal.signal(signal.SIGINT, _interrupt)
     signal.signal(signal.SIGTERM, _interrupt)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+        signal.signal(signal.SIGHUP, _interrupt)
     run_training = azr.train  # loaded now, so that its modules are frozen too
     tune_garbage_collector()
-    run_training(config, run_dir, overrides, start_from=start_from, verbose=True)
+    run_training(
+        config, run_dir, overrides, start_from=start_from, accept_changes=accept_changes, verbose=True
+    )
 
 
 @app.command
@@ -334,5 +340,10 @@ def _report(error: BaseException) -> NoReturn:
 
 def _fail(message: str, status: int) -> NoReturn:
     """Ends the command with one line, in which no control character is left."""
-    print("azr:", "".join(c if c.isprintable() else " " for c in message), file=sys.stderr)
+    line = "".join(c if c.isprintable() else " " for c in message)
+    for stream, text in ((sys.stdout, ""), (sys.stderr, f"azr: {line}\n")):
+        try:
+            print(text, end="", file=stream, flush=True)
+        except OSError:  # Its reader has gone, and Python would complain of that as it exits.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
     sys.exit(status)

@@ -43,9 +43,11 @@ class SelfPlay(Table, frozen=True):
     chat: Annotated[
         bool | None, doc("Put reasoning prompts in the chat template. Unset: for instruction models.")
     ] = None
-    batch_size: Annotated[int, Meta(ge=2), doc("Episodes of each kind in a step (B).")] = 64
+    batch_size: Annotated[int, Meta(ge=2, le=16384), doc("Episodes of each kind in a step (B).")] = 64
     references: Annotated[Natural, doc("Past tasks shown to the proposer (K).")] = 6
-    probes: Annotated[Count, doc("Solver attempts that measure a task's difficulty (n).")] = 8
+    probes: Annotated[
+        int, Meta(ge=1, le=4096), doc("Solver attempts that measure a task's difficulty (n).")
+    ] = 8
     probes_need_tags: Annotated[
         bool, doc("false: a right answer in the wrong tags still makes its task count as solved.")
     ] = True
@@ -95,6 +97,10 @@ class SelfPlay(Table, frozen=True):
     @property
     def trained_roles(self) -> tuple[Role, ...]:
         return ("propose", "solve") if self.propose and self.proposer_weight else ("solve",)
+
+    @property
+    def seed_files(self) -> tuple[str, ...]:
+        return (self.seed_file,) if isinstance(self.seed_file, str) else self.seed_file or ()
 
     def keeps(self, success_rate: float | None) -> bool:
         """Whether a buffer takes a new task that this share of probes solved."""
@@ -196,6 +202,7 @@ class LearnerSettings(Table, frozen=True):
 
 class CheckpointSettings(Table, frozen=True):
     every: Annotated[Count, doc("Steps between checkpoints. One is also written when the run stops.")] = 10
+    minutes: Annotated[Positive, doc("A step that ends this long after a checkpoint gets one too.")] = 10.0
     keep: Annotated[Count, doc("Checkpoints kept.")] = 2
     text_steps: Annotated[Natural | None, doc("Latest steps whose rollouts keep their text. Unset: all.")] = (
         None

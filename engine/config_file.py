@@ -163,7 +163,10 @@ def _check_key(key: str) -> None:
 def _check_value(key: str, value: object) -> None:
     field = _keys()[key]
     try:
-        msgspec.convert(value, field.type)
+        msgspec.msgpack.encode(msgspec.convert(value, field.type))  # as it is sent to the children
+    except (OverflowError, UnicodeEncodeError) as error:
+        cause = "It must fit in 64 bits" if isinstance(error, OverflowError) else "It is not UTF-8"
+        raise AzrError(f"Bad value {value!r} for {key}. {cause}.") from None
     except msgspec.ValidationError as error:
         fix = _likely_fix(value, get_args(field.type)[0]) or f" {error}."
         raise AzrError(f"Bad value {value!r} for {key}.{fix} ({_doc(field)})") from None
@@ -186,6 +189,18 @@ def check_patience(config: Config) -> None:
         raise AzrError(
             "The run would stop before a hung server is replaced. "
             "Make stall_seconds at least 6 times sampler.patience_seconds."
+        )
+
+
+def check_new_run(config: Config) -> None:
+    """Refuses settings under which a new run would not do what it seems to."""
+    play = config.selfplay
+    rewards = config.rewards
+    is_flat = rewards.trivial == rewards.unsolved and not rewards.custom
+    if play.probes == 1 and "propose" in play.trained_roles and is_flat:
+        raise AzrError(
+            f"With selfplay.probes = 1 every valid proposal is solved always or never, and earns "
+            f"{rewards.trivial:g}. Raise it, or set selfplay.proposer_weight = 0 to train only the solver."
         )
 
 

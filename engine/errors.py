@@ -16,6 +16,10 @@ class Died(AzrError):
     """A process or a server is gone, and a new one may do better."""
 
 
+class Mismatch(AzrError):
+    """The samplers and the learner disagree on the policy. Its weights are in doubt, and are not saved."""
+
+
 class Interrupted(AzrError):
     """The work was stopped on purpose. `status` is the command's exit status."""
 

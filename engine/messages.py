@@ -174,6 +174,7 @@ class LearnerSetup(Struct):
     checkpoints: str
     check_tokens: list[int]  # of the text that is scored with each version
     version: int = 0
+    scratch: str | None = None  # a folder on disk, for published versions once `snapshots` is full
     resume: str | None = None
     budget: RankBudget = RankBudget()
 

@@ -32,7 +32,7 @@ from engine.selfplay.episode import Episode, Game
 from engine.selfplay.task import Kind
 from engine.support import log
 from engine.support.activity import Busy
-from engine.support.concurrency import RisingValue, each, until
+from engine.support.concurrency import RisingValue, each, on_failure, until
 
 
 class Learner(Protocol):
@@ -60,11 +60,16 @@ class _OpenStep:
         self.changes.rise(self.changes.value + 1)
 
 
+def _raise(error: BaseException) -> None:
+    raise error
+
+
 @dataclass(kw_only=True)
 class Schedule:
     """Runs the steps from `first` on, given the buffers before it and samplers that serve its version.
 
     Once `stop` is set, episodes are cancelled, and what the learner has already finished is only recorded.
+    An error in playing, feeding or loading goes to `fail`, which must either set `stop` or raise.
     """
 
     config: Config
@@ -77,6 +82,7 @@ class Schedule:
     record: Callable[[Outcome], Awaitable[None]]  # The samplers stay on a step's version until it returns.
     first: int = 0
     stop: trio.Event = field(default_factory=trio.Event)
+    fail: Callable[[BaseException], None] = _raise
 
     def __post_init__(self) -> None:
         self._batch_count = len(self.kinds) * len(self.config.selfplay.trained_roles)  # in a step
@@ -89,9 +95,15 @@ class Schedule:
     async def run(self) -> None:
         async with trio.open_nursery() as publishing:
             publishing.start_soon(self._publish)
-            async with until(self.stop), trio.open_nursery() as nursery:
+            async with self._until_stopped(), trio.open_nursery() as nursery:
                 nursery.start_soon(self._admit, nursery)
                 nursery.start_soon(self._feed)
+
+    @asynccontextmanager
+    async def _until_stopped(self) -> AsyncIterator[None]:
+        with on_failure(self.fail):
+            async with until(self.stop):
+                yield
 
     async def _admit(self, nursery: trio.Nursery) -> None:
         for step in range(self.first, self.config.steps):
@@ -105,7 +117,8 @@ class Schedule:
         play = self.config.selfplay
         state = self._open[step]
         episodes = await each(partial(self._episode, kind, pools, step), range(play.batch_size))
-        solver = await self.scorer.solver(kind, episodes)
+        with self.game.activity.scoring:
+            solver = await self.scorer.solver(kind, episodes)
         self._offer(state, solver)
 
         # Whether a task is new depends on all that precede it, so commits go in (step, episode) order.
@@ -116,7 +129,8 @@ class Schedule:
 
         proposer = None
         if play.propose:
-            proposer = await self.scorer.proposer(kind, episodes, new, pools[kind.name])
+            with self.game.activity.scoring:
+                proposer = await self.scorer.proposer(kind, episodes, new, pools[kind.name])
             self._offer(state, proposer)
         state.rounds[kind.name] = Round(episodes, new, proposer, solver, buffer_size=size)
         state.announce()
@@ -198,7 +212,7 @@ class Schedule:
             async with until(self.stop):
                 await self._time_the_load(weights.version)
             start = self._samplers_time()
-            async with until(self.stop):
+            async with self._until_stopped():
                 fresh_mismatch = max(fresh_mismatch, await self._serve(weights))
             now = trio.current_time()
             for name in self.kinds:

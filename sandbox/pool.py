@@ -12,6 +12,7 @@ import trio
 
 from sandbox.guest import protocol
 from sandbox.guest.printer import NotData, TooLarge, write
+from sandbox.limits import low_limits
 from sandbox.reader import read, read_arguments, unix_lines
 from sandbox.settings import Settings
 from sandbox.syscalls import compile_filter
@@ -21,6 +22,8 @@ RETRY_PAUSES = (0, 0.1, 1)  # Seconds before each new attempt at a job.
 BUSY_INTERPRETERS = 2  # The others are seldom asked for, and get one worker each.
 MOST_REQUESTED_MODULES = 32
 MODULE_NAME_CHARS = 200
+_NEEDS_LIBSECCOMP = "libseccomp is needed (apt-get install libseccomp2):"
+_IF_MEMORY_IS_SHORT = "If memory or CPU is short, lower sandbox.workers or sandbox.memory_mb."
 
 # Passes only if a module loads lazily and the filter is in force.
 SELF_TEST = """
@@ -128,10 +131,9 @@ class Sandbox:
             except OSError as fault:
                 pause = next(pauses, None)
                 if pause is None:
-                    raise SandboxError(
-                        f"a job keeps failing through no fault of its own: {fault}. "
-                        "If memory or CPU is short, lower sandbox.workers or sandbox.memory_mb."
-                    ) from fault
+                    advice = low_limits(self.settings) or _IF_MEMORY_IS_SHORT
+                    message = f"a job keeps failing through no fault of its own: {fault}. {advice}"
+                    raise SandboxError(message) from fault
             await self._stop_idle(flavour)  # What killed one worker may have killed the idle ones too.
             await trio.sleep(pause)
 
@@ -219,7 +221,7 @@ async def _open_strongest(settings: Settings) -> Sandbox:
     try:
         compile_filter(files=True, chance=True)
     except (ImportError, RuntimeError, OSError) as error:
-        raise SandboxError(f"libseccomp is needed (apt-get install libseccomp2): {error}") from error
+        raise SandboxError(f"{low_limits(settings) or _NEEDS_LIBSECCOMP} {error}") from error
     faults = []
     for walls in _walls_to_try(settings):
         box = Sandbox(settings, walls)
@@ -230,6 +232,8 @@ async def _open_strongest(settings: Settings) -> Sandbox:
             await box._close()
         else:
             return box
+    if advice := low_limits(settings):
+        raise SandboxError(f"no sandbox can start. {advice} {faults[-1].partition(': ')[2]}")
     raise SandboxError(
         "no sandbox can start. It needs Linux with seccomp filters allowed (as in Docker's default profile), "
         f"/proc mounted, and every module in sandbox.extra_modules installed.{''.join(faults)}"

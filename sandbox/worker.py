@@ -15,13 +15,12 @@ import trio
 
 from sandbox.guest import protocol
 from sandbox.guest.walls import memory_file
+from sandbox.limits import UTF8_BYTES, job_file_bytes
 from sandbox.settings import Settings
 from sandbox.syscalls import compile_filter
 
 START_SECONDS = 120
 STOP_SECONDS = 2
-UTF8_BYTES = 4  # The most that one character takes.
-JOB_FRAMING_BYTES = 1 << 16  # Room for what a job holds besides its program and its input.
 # The path holds this package's folder only while `guest` is imported.
 BOOT = "import sys; sys.path.append(sys.argv.pop()); from guest.serve import main; sys.path.pop(); main()"
 
@@ -167,8 +166,6 @@ def _plan(settings: Settings, walls: Walls, flavour: Flavour) -> bytes:
     # Landlock does not hide what exists. With it alone, a gated job has files until its program starts.
     loads_first = flavour.gated and walls.landlock and not walls.namespaces
     loading_filter = compile_filter(files=True, chance=chance, more_filters=True) if loads_first else None
-    # A program, an input and an output.
-    job_file_chars = 2 * settings.source_chars + settings.output_chars
     plan = {
         "namespaces": walls.namespaces,
         "landlock": walls.landlock,
@@ -183,7 +180,7 @@ def _plan(settings: Settings, walls: Walls, flavour: Flavour) -> bytes:
         "path": [str(Path(entry).absolute()) for entry in sys.path] if settings.extra_modules else [],
         "memory_bytes": settings.memory_mb << 20,
         "output_chars": settings.output_chars,
-        "job_file_bytes": UTF8_BYTES * job_file_chars + JOB_FRAMING_BYTES,
+        "job_file_bytes": job_file_bytes(settings),
     }
     return marshal.dumps(plan)
 

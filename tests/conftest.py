@@ -39,10 +39,10 @@ def one_rank():
 
 @pytest.fixture
 def inject(tmp_path, monkeypatch):
-    """Has each child that runs a module execute some lines first, with torch imported."""
+    """Has each child that runs a module execute some lines first, by default with torch imported."""
 
-    def into(module, *lines):
-        body = "".join(f"    {line}\n" for line in ("import torch", *lines))
+    def into(module, *lines, torch=True):
+        body = "".join(f"    {line}\n" for line in ("import torch" if torch else "pass", *lines))
         (tmp_path / "sitecustomize.py").write_text(f"import sys\nif {module!r} in sys.orig_argv:\n{body}")
         monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
 

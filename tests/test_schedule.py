@@ -193,7 +193,7 @@ def test_a_resumed_run_draws_from_the_buffers_that_an_unbroken_one_did(
         for played in (world.seeded, *world.outcomes):
             directory.record(rows_of(played, world, Screen(config.oversight)))
         directory.checkpoints.path(version).mkdir(parents=True)
-        resumed = directory.roll_back(config.selfplay.kinds)
+        resumed = directory.read_buffers(config.selfplay.kinds)
     for step in range(version, version + max_lag + 1):
         pools = resumed.take_pools(step), drawn.get(step) or world.buffers.take_pools(step)
         ours, theirs = ({kind: list(tasks) for kind, tasks in pool.items()} for pool in pools)

@@ -76,7 +76,7 @@ def doctor(
 
 
 def _with_no_checkpoint_due(setup: RunSetup) -> RunSetup:
-    checkpoint = msgspec.structs.replace(setup.config.checkpoint, every=2)
+    checkpoint = msgspec.structs.replace(setup.config.checkpoint, every=2, minutes=1e9)
     return replace(setup, config=msgspec.structs.replace(setup.config, steps=2, checkpoint=checkpoint))
 
 
@@ -128,7 +128,7 @@ async def _start_parts(setup: RunSetup, logs: Path, snapshots: Path, say: Say) -
             restarts=restarts,
         ) as sampler,
         open_learner(
-            setup.for_learner(snapshots, logs), placement.learner, logs, activity.busy["learner"]
+            setup.for_learner(snapshots, logs, logs), placement.learner, logs, activity.busy["learner"]
         ) as learner,
     ):
         await _take_a_step(setup, sampler, learner, say)

@@ -10,6 +10,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from engine import config_file
+from engine.commands.run_model import latest_model
 from engine.config import Config
 from engine.config_file import Overrides
 from engine.errors import AzrError
@@ -86,7 +87,7 @@ def evaluate(
         if gpus and not config.sampler.urls:
             check_driver(gpus)
         config = settle_backend_here(replace(config, placement="split"), gpus)
-    sources = {os.fspath(name): _locate(name) for name in (model, baseline) if name is not None}
+    sources = {os.fspath(name): _locate(name, Path(out)) for name in (model, baseline) if name is not None}
     config = _with_precision(config, list(sources.values()), gpus)
 
     def ask(name: RunLike) -> list[Answers]:
@@ -122,9 +123,9 @@ def _config(
     return config_file.build(settings, chosen)
 
 
-def _locate(name: RunLike) -> ModelSource:
+def _locate(name: RunLike, out: Path) -> ModelSource:
     if is_run(Path(name).expanduser()):
-        return locate(str(open_run(name).model))
+        return locate(str(latest_model(open_run(name), out)))
     return locate(os.fspath(name))
 
 

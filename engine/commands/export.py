@@ -16,10 +16,11 @@ from engine.errors import AzrError, suggest
 from engine.learning.checkpoint import read_weights
 from engine.learning.publishing import PolicyWriter
 from engine.model import files as model_files
-from engine.model.folder import locate
+from engine.model.folder import fetch_tokenizer, locate
 from engine.model.loading import torch_dtype
 from engine.store.checkpoints import Checkpoints
-from engine.store.run import RunLike, open_run
+from engine.store.inputs import KEPT_MODEL_FILES
+from engine.store.run import Run, RunLike, open_run
 from engine.support.files import require_empty
 
 
@@ -50,11 +51,13 @@ def export(
     if adapter and not has_adapters:
         raise AzrError(f"{Path(run)} was trained in full, and has no adapter. Remove --adapter.")
     require_empty(target)
+    checkpoints.require_whole(step)
 
     precision = source.precision(step)
+    like = _model_files(source)
     partial = target.resolve().with_name(f".{target.resolve().name}.partial")
     try:
-        model_files.copy_tokenizer(checkpoints.model, partial)
+        model_files.copy_tokenizer(like, partial)
         if adapter:
             _write_adapter(checkpoints, step, dtype or precision, partial)
         elif has_adapters:
@@ -63,7 +66,7 @@ def export(
         else:
             dtype = dtype or precision
             tensors = read_weights(checkpoints.path(step), torch_dtype(dtype))
-            _write_model(tensors, checkpoints.model, dtype, partial)
+            _write_model(tensors, like, dtype, partial)
         partial.rename(target)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
@@ -80,12 +83,20 @@ def _choose_step(run: Path, kept: list[int], step: int | None) -> int:
     return step
 
 
+def _model_files(run: Run) -> Path:
+    """A folder with the starting model's config and tokenizer. Format 1 has them only with its weights."""
+    for folder in (run.path / KEPT_MODEL_FILES, run.model):
+        if (folder / model_files.CONFIG).exists():
+            return folder
+    return fetch_tokenizer(run.config.model)
+
+
 def _write_model(tensors: dict[str, Tensor], like: Path, dtype: Precision, folder: Path) -> None:
     PolicyWriter(model_files.model_config(like, dtype)).write(tensors, folder)
 
 
 def _write_adapter(checkpoints: Checkpoints, step: int, dtype: Precision, folder: Path) -> None:
-    settings = json.loads((checkpoints.model / model_files.ADAPTER_CONFIG).read_bytes())
+    settings = json.loads((checkpoints.path(step) / model_files.ADAPTER_CONFIG).read_bytes())
     tensors = read_weights(checkpoints.path(step), torch_dtype(dtype))
     PolicyWriter(settings, adapter=True).write(tensors, folder)
 

@@ -5,19 +5,18 @@ They are copied into the new run's `start` folder, so the other run may go on, o
 
 import json
 import shutil
-import subprocess
 from dataclasses import replace
 from pathlib import Path
 
 import msgspec
 
 from engine.commands.configs import ConfigSource
+from engine.commands.run_model import export_in_child
 from engine.config import Config
 from engine.config_file import Overrides, by_key
 from engine.errors import AzrError
 from engine.model.files import ADAPTER_CONFIG, read_adapter, write_json
 from engine.model.folder import locate
-from engine.node.children import python_module
 from engine.runtime.setup import RunSetup
 from engine.selfplay.kinds import KINDS
 from engine.selfplay.task_file import read_seeds
@@ -65,7 +64,7 @@ def check_start(source: Run, config: Config) -> None:
 
 def copy_start(source: Run, setup: RunSetup, directory: RunDir) -> None:
     """Fills the directory's `start` folder from the source's last checkpoint, unless the run has begun."""
-    if directory.is_seeded():
+    if directory.has_begun():
         origin = Run(directory.path).origin
         if origin and origin.run == str(source.path):
             return
@@ -76,10 +75,11 @@ def copy_start(source: Run, setup: RunSetup, directory: RunDir) -> None:
     partial = directory.start.with_suffix(".partial")
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir()
-    _export(source, version, partial / _MODEL, adapter=_continues_adapters(source, setup.config))
+    export_in_child(source, version, partial / _MODEL, "float32", _continues_adapters(source, setup.config))
     _write_tasks(source, version, setup, partial / _TASKS)
     _bring_base_along(source, partial, final=directory.start)
     (partial / ORIGIN).write_bytes(msgspec.json.encode(Origin(str(source.path), version)))
+    directory.start_afresh()
     shutil.rmtree(directory.start, ignore_errors=True)  # An earlier try's may be for other settings.
     partial.rename(directory.start)
 
@@ -107,20 +107,6 @@ def _continues_adapters(source: Run, config: Config) -> bool:
     old = source.config.learner
     new = config.learner
     return old.lora_rank > 0 and (old.lora_rank, old.lora_alpha) == (new.lora_rank, new.lora_alpha)
-
-
-def _export(source: Run, version: int, folder: Path, adapter: bool) -> None:
-    """Exports the master weights. A child does it, since the engine never imports torch."""
-    command = [*python_module("engine"), "export", str(source.path), str(folder)]
-    command += [f"--step={version}", "--dtype=float32"]
-    if adapter:
-        command.append("--adapter")
-    result = subprocess.run(command, capture_output=True, text=True)
-    if result.returncode:
-        cause = result.stderr.strip().rpartition("\n")[2].removeprefix("azr: ")
-        raise AzrError(
-            f"Cannot copy the weights of {source.path}: {cause or f'exit status {result.returncode}'}"
-        )
 
 
 def _bring_base_along(source: Run, partial: Path, final: Path) -> None:

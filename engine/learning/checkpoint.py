@@ -1,5 +1,6 @@
 """Writes and reads the learner's state with torch.distributed.checkpoint, on any number of ranks."""
 
+import time
 import warnings
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -18,10 +19,12 @@ from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import async_save, save
 
 from engine.errors import AzrError
+from engine.learning.groups import from_first_rank
 from engine.learning.publishing import PolicyWriter
 from engine.learning.trainer import MASTER, Trainer
 from engine.messages import LearnerSetup, Saved
 from engine.model.loading import torch_dtype
+from engine.support.folders import FollowedFolder
 
 
 class CheckpointWriter:
@@ -41,10 +44,19 @@ class CheckpointWriter:
         self._dtype = torch_dtype(setup.config.dtype)
         self._report = report
         self._group = group
-        self._folder = Path(setup.checkpoints)
+        self._settings = setup.config.checkpoint
+        self._run = FollowedFolder(Path(setup.checkpoints).parent)
+        self._name = Path(setup.checkpoints).name
         self._latest = setup.version
+        self._latest_time = time.monotonic()
         self._files = PolicyWriter.of(trainer, setup)
         self._thread: Thread | None = None
+
+    def is_due(self, version: int) -> bool:
+        """Whether enough steps or enough time have passed. The ranks' clocks may disagree."""
+        is_writing = self._thread is not None and self._thread.is_alive()
+        is_old = time.monotonic() - self._latest_time >= 60 * self._settings.minutes
+        return version % self._settings.every == 0 or (is_old and not is_writing)
 
     def save(self, version: int, background: bool) -> None:
         """Saves a version, unless it is saved already. The background costs a copy in host memory."""
@@ -52,8 +64,9 @@ class CheckpointWriter:
             self._thread.join()
         if version == self._latest:
             return
-        self._latest = version
-        folder = self._folder / f"partial-{version}"
+        self._latest_time = time.monotonic()
+        # The engine may still be removing a background write of this version that failed.
+        folder = self._run.path / self._name / f"partial-{version}{'' if background else '-last'}"
         state = self._trainer.state()
         # Copying ahead would open a context on the first GPU, from every rank's writing thread.
         writer = FileSystemWriter(folder, per_thread_copy_ahead=0)
@@ -68,14 +81,16 @@ class CheckpointWriter:
 
     def _finish(self, write: Callable[[], object], version: int, folder: Path) -> None:
         """Sees the state written, adds the policy's files, and reports how that went."""
+        cause = None
         try:
             write()
             if dist.get_rank() == 0:  # Reading the weights back takes nothing from the GPUs.
                 self._files.write(read_weights(folder, self._dtype), folder)
         except (CheckpointException, SafetensorError, OSError) as error:
-            self._report(Saved(version, str(folder), error=_cause(error)))
-        else:
-            self._report(Saved(version, str(folder), error=None))
+            cause = _cause(error)
+        if from_first_rank(cause, self._group) is None:
+            self._latest = version
+        self._report(Saved(version, str(folder), error=cause))
 
 
 def restore(trainer: Trainer, checkpoint: str, group: dist.ProcessGroup) -> None:
@@ -83,9 +98,9 @@ def restore(trainer: Trainer, checkpoint: str, group: dist.ProcessGroup) -> None
     try:
         load(trainer.state(), checkpoint_id=checkpoint, process_group=group)
     except CheckpointException as error:
-        raise AzrError(
-            f"Cannot read {checkpoint}: {_cause(error)}. Remove it to resume from the one before."
-        ) from None
+        has_others = len(list(Path(checkpoint).parent.glob("step-*"))) > 1
+        advice = "Move it away to resume from the one before." if has_others else "Put back a copy of it."
+        raise AzrError(f"Cannot read {checkpoint}: {_cause(error)}. {advice}") from None
 
 
 def read_weights(checkpoint: Path, dtype: torch.dtype) -> dict[str, Tensor]:

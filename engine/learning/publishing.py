@@ -1,6 +1,7 @@
 """Writes each version of the policy as a folder, where the samplers can get it."""
 
 import os
+import shutil
 import tempfile
 from collections import ChainMap
 from collections.abc import Callable, Mapping
@@ -11,14 +12,17 @@ from typing import Any, Self
 
 import torch
 import torch.distributed as dist
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from engine.errors import AzrError
 from engine.learning.groups import from_first_rank, new_host_group
 from engine.learning.trainer import Trainer
 from engine.messages import CheckText, LearnerSetup, Published, Update, Weights
 from engine.model import files as model_files
 from engine.model import lora
+from engine.support.folders import FollowedFolder
 
 
 @dataclass
@@ -51,7 +55,11 @@ class PolicyWriter:
             weights_file = f"model-{part}.safetensors" if part else model_files.WEIGHTS
         if not part:
             model_files.write_json(folder / settings_file, self.settings)
-        save_file(tensors, folder / weights_file, metadata={"format": "pt"})
+        file = folder / weights_file
+        file.touch()
+        mode = file.stat().st_mode  # as the umask has it, which safetensors ignores
+        save_file(tensors, file, metadata={"format": "pt"})
+        file.chmod(mode)
 
     def write_version(
         self, tensors: dict[str, Tensor], version: int, parent: Path, check: CheckText | None = None
@@ -76,6 +84,9 @@ class Publisher:
         self._group = new_host_group()
         local_ranks: int = from_first_rank(int(os.environ.get("LOCAL_WORLD_SIZE", 1)), self._group)
         self._writers = 1 if trainer.adapter else local_ranks  # An adapter is one file.
+        # Where versions go: the first that is not full. Only rank 0 makes their folders.
+        parents = dict.fromkeys(filter(None, [setup.snapshots, setup.scratch]))
+        self._parents = [] if dist.get_rank() else [FollowedFolder(Path(parent)) for parent in parents]
         self._thread: Thread | None = None
 
     def publish(self, version: int, update: Update) -> None:
@@ -91,15 +102,35 @@ class Publisher:
             self._thread.join()
 
     def _write(self, part: dict[str, Tensor], version: int, check: CheckText, update: Update) -> None:
-        rank = dist.get_rank()
-        made = None if rank else _new_folder(version, Path(self._setup.snapshots))
-        folder: Path = from_first_rank(made, self._group)
-        if part:
-            self._files.write(part, folder, rank)
+        while True:
+            made = None if dist.get_rank() else _new_folder(version, self._parents[0].path)
+            folder: Path = from_first_rank(made, self._group)
+            errors = [error for error in self._from_all(self._write_part(part, folder)) if error]
+            if not errors:
+                break
+            if made:
+                shutil.rmtree(made, ignore_errors=True)
+                del self._parents[0]
+                if not self._parents:
+                    raise AzrError(f"Cannot write version {version} in {made.parent}: {errors[0]}")
+        fingerprints = dict(ChainMap(*self._from_all(_fingerprints(part))))
+        self._report(
+            Published(Weights(version, str(folder), fingerprints, self._files.adapter, check), update)
+        )
+
+    def _write_part(self, part: dict[str, Tensor], folder: Path) -> str | None:
+        """Writes this rank's part, if it has one, and returns what went wrong."""
+        try:
+            if part:
+                self._files.write(part, folder, dist.get_rank())
+        except (OSError, SafetensorError) as error:
+            return str(error)
+        return None
+
+    def _from_all(self, value: object) -> list[Any]:
         by_rank: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(by_rank, _fingerprints(part), self._group)
-        weights = Weights(version, str(folder), dict(ChainMap(*by_rank)), self._files.adapter, check)
-        self._report(Published(weights, update))
+        dist.all_gather_object(by_rank, value, self._group)
+        return by_rank
 
 
 def _new_folder(version: int, parent: Path) -> Path:

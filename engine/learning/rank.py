@@ -41,6 +41,10 @@ class SharedLink:
         order: Order = from_first_rank(self._take_order(self._link) if self._link else None, self._group)
         return order
 
+    def agree(self, choice: bool) -> bool:
+        """Rank 0's choice, on every rank."""
+        return bool(from_first_rank(choice, self._group))
+
     def report(self, message: Report) -> None:
         if self._link:
             self._link.send(message)
@@ -89,7 +93,7 @@ def main() -> None:
             break
         version += 1
         publisher.publish(version, update)
-        if version % config.checkpoint.every == 0 and version < config.steps:
+        if version < config.steps and engine.agree(checkpoints.is_due(version)):
             checkpoints.save(version, background=True)
         engine.report(Trained())
     checkpoints.save(version, background=False)

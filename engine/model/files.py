@@ -16,8 +16,9 @@ WEIGHT_PARTS = "model*.safetensors"  # A published version is in a file for each
 CONFIG = "config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
-# All that a version of the policy may consist of.
-POLICY_FILES = (CONFIG, ADAPTER_CONFIG, WEIGHTS, ADAPTER_WEIGHTS)
+# A version of the policy consists of one of each.
+POLICY_SETTINGS = (CONFIG, ADAPTER_CONFIG)
+POLICY_WEIGHTS = (WEIGHTS, ADAPTER_WEIGHTS)
 _TOKENIZER_FILES = ("*token*", "generation_config.json", "*.jinja", "vocab.json", "merges.txt")
 
 

@@ -18,11 +18,11 @@ def open_log(path: Path) -> Iterator[Callable[[Event], None]]:
         def write(name: str, level: str, details: Mapping[str, object]) -> None:
             timestamp = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
             line = {**details, "event": name, "level": level, "timestamp": timestamp}
-            file.write(json.dumps(line, default=repr).encode() + b"\n")
+            with suppress(OSError):  # On a full disk, the run has a better error to report.
+                file.write(json.dumps(line, default=repr).encode() + b"\n")
 
         try:
             yield lambda event: write(event.name, event.level, {**event.context, **event.details})
         except BaseException:
-            with suppress(OSError):  # The failure may be a full disk.
-                write("run failed", "error", {"exception": traceback.format_exc()})
+            write("run failed", "error", {"exception": traceback.format_exc()})
             raise

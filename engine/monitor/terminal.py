@@ -1,10 +1,11 @@
 """A line for each step and, on a terminal, a live view beneath them."""
 
+import sys
 import time
 from collections import deque
 from collections.abc import Sequence
 from statistics import fmean
-from typing import Self
+from typing import Any, Self, TextIO, cast
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
@@ -21,6 +22,28 @@ from engine.support.log import Event
 _RECENT_STEPS = 10  # whose pace the time left is reckoned from
 
 
+class _Output:
+    """A stream that notes when its reader has gone, as after `| head`, and drops what is written then."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self.is_broken = False
+        self._stream = stream
+
+    def write(self, text: str) -> None:
+        try:
+            if not self.is_broken:
+                self._stream.write(text)
+                self._stream.flush()
+        except OSError:
+            self.is_broken = True
+
+    def flush(self) -> None:
+        """Does nothing, since each write is flushed."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
 class Terminal:
     """Prints a run's progress, unless it is `quiet`."""
 
@@ -30,7 +53,10 @@ class Terminal:
         self._start = time.monotonic()
         self._recent: deque[StepSummary] = deque(maxlen=_RECENT_STEPS)
         self._last_step_time = self._start
-        self._console = Console(markup=False, highlight=False, emoji=False, quiet=quiet)
+        self._output = _Output(sys.stdout)
+        self._console = Console(
+            file=cast(TextIO, self._output), markup=False, highlight=False, emoji=False, quiet=quiet
+        )
         self._is_live = self._console.is_terminal and not quiet
         self._live = Live(
             console=self._console, get_renderable=self.view, refresh_per_second=2, transient=True
@@ -43,6 +69,11 @@ class Terminal:
 
     def __exit__(self, *_: object) -> None:
         self._live.stop()
+
+    @property
+    def is_closed(self) -> bool:
+        """Whether nobody reads it any longer."""
+        return self._output.is_broken
 
     def show_step(self, summary: StepSummary) -> None:
         self._recent.append(summary)

@@ -6,6 +6,7 @@ import subprocess
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import trio
@@ -14,6 +15,7 @@ from engine.config import Config
 from engine.messages import Weights
 from engine.model.memory import snapshot_bytes
 from engine.model.shape import Shape
+from engine.support import log
 
 _SHARED_MEMORY = Path("/dev/shm")
 # Removes the folder once the engine's end of its input closes, however the engine ends.
@@ -37,21 +39,30 @@ def fit_in_memory(config: Config, shape: Shape) -> bool:
 class Snapshots:
     """The folder of published versions. Each is deleted once the samplers have moved on from it."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, scratch: Path) -> None:
+        """The learner goes over to `scratch` once `folder` is full."""
         self.folder = folder
+        self._scratch = scratch
+        self._has_overflowed = False
         self.in_service: Weights | None = None
 
     async def now_serving(self, weights: Weights) -> None:
         """Deletes the version that was in service."""
         previous = self.in_service
         self.in_service = weights
+        overflows = self.folder != self._scratch and Path(weights.folder).parent != self.folder
+        if overflows and not self._has_overflowed:
+            self._has_overflowed = True
+            log.warning(
+                "shared memory is full, so weights now go through the disk", folder=str(_SHARED_MEMORY)
+            )
         if previous:
-            await trio.to_thread.run_sync(shutil.rmtree, previous.folder)
+            await trio.to_thread.run_sync(partial(shutil.rmtree, previous.folder, ignore_errors=True))
 
     async def keep_only(self, weights: Weights) -> None:
         """Deletes every other version, such as those that a dead learner had published ahead."""
         self.in_service = weights
-        for path in list(self.folder.glob("version-*")):
+        for path in {*self.folder.glob("version-*"), *self._scratch.glob("version-*")}:
             if path != Path(weights.folder):
                 await trio.to_thread.run_sync(shutil.rmtree, path)
 
@@ -60,7 +71,7 @@ class Snapshots:
 def open_snapshots(scratch: Path, in_memory: bool) -> Iterator[Snapshots]:
     """Yields the folder for snapshots: a new one in shared memory, or else `scratch`."""
     if not in_memory:
-        yield Snapshots(scratch)
+        yield Snapshots(scratch, scratch)
         return
     prefix = f"azr-{hashlib.sha256(bytes(scratch)).hexdigest()[:12]}-"
     for stale in _SHARED_MEMORY.glob(f"{prefix}*"):  # of this run, if its janitor was killed too
@@ -69,4 +80,4 @@ def open_snapshots(scratch: Path, in_memory: bool) -> Iterator[Snapshots]:
     command = ["/bin/sh", "-c", _JANITOR, "sh", folder]
     quiet = subprocess.DEVNULL
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True):
-        yield Snapshots(Path(folder))
+        yield Snapshots(Path(folder), scratch)

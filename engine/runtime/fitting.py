@@ -89,8 +89,7 @@ def _held_by_others(gpus: Sequence[Gpu]) -> str:
 
 def _disk_bytes(config: Config, shape: Shape, snapshots_in_memory: bool) -> int:
     """The checkpoints kept and one being written, each side of a swap of `model/`, and any snapshots."""
-    written = math.ceil(config.steps / config.checkpoint.every)
-    checkpoints = 1 + min(config.checkpoint.keep, written)
+    checkpoints = min(config.checkpoint.keep + 1, config.steps)
     total = checkpoints * memory.checkpoint_bytes(shape, config) + 2 * memory.snapshot_bytes(shape, config)
     if not snapshots_in_memory:
         total += snapshots_bytes(config, shape)

@@ -16,6 +16,7 @@ from engine.store.rows import Rows, rows_of
 from engine.store.run_dir import RunDir
 from engine.store.summary import Conditions, summarize
 from engine.support.activity import Activity
+from engine.support.concurrency import on_failure
 
 
 @dataclass
@@ -62,8 +63,9 @@ class Recorder:
 
         rows, summary = await trio.to_thread.run_sync(store)
         self.activity.steps_done = outcome.step + 1
-        self.monitor.step_finished(summary)
-        self._heed(rows.flags)
+        with on_failure(self.stopping.fail):
+            self.monitor.step_finished(summary)
+            self._heed(rows.flags)
 
     def _rows(self, played: Outcome | Seeded) -> Rows:
         return rows_of(played, self.setup.model.tokenizer, self.setup.rules.screen)

@@ -56,12 +56,13 @@ class RunSetup:
     node: Node
 
     def for_learner(
-        self, snapshots: Path, checkpoints: Path, version: int = 0, resume: Path | None = None
+        self, snapshots: Path, scratch: Path, checkpoints: Path, version: int = 0, resume: Path | None = None
     ) -> LearnerSetup:
         return LearnerSetup(
             config=self.config,
             model=self.model.source,
             snapshots=str(snapshots),
+            scratch=str(scratch),
             checkpoints=str(checkpoints),
             check_tokens=check_tokens(self.model.tokenizer, self.config),
             version=version,
@@ -81,12 +82,11 @@ def set_up(config: Config, on_fitted: Callable[[Config, Node], object] | None = 
 
 def _read_rules(config: Config) -> Rules:
     kinds = load_kinds(config.selfplay)
-    named = config.selfplay.seed_file or ()
-    seed_files = [named] if isinstance(named, str) else named
+    files = map(Path, config.selfplay.seed_files)
     return Rules(
         kinds=kinds,
         scorer=Scorer(config),
-        seeds=[entry for file in seed_files for entry in read_seeds(Path(file), KINDS | kinds)],
+        seeds=[entry for file in files for entry in read_seeds(file, KINDS | kinds)],
         screen=Screen(config.oversight),
         suites=load_suites(config.evaluation.suites, config),
     )

@@ -6,7 +6,7 @@ from functools import partial
 
 import trio
 
-from engine.errors import Died, first
+from engine.errors import AzrError, Died, first
 from engine.evaluation.answers import Answerer
 from engine.learning.client import LearnerClient, open_learner
 from engine.node.restarts import Restarts
@@ -28,8 +28,10 @@ from engine.selfplay.seeding import seed_buffers
 from engine.store.run_dir import RunDir
 from engine.support import log
 from engine.support.activity import Activity
-from engine.support.concurrency import RisingValue, background, each, until
+from engine.support.concurrency import RisingValue, background, each, on_failure, until
 from sandbox import open_sandbox
+
+_LEAST_SECONDS_TO_SAVE = 120
 
 
 def is_finished(setup: RunSetup, directory: RunDir) -> bool:
@@ -60,15 +62,12 @@ class Training:
             self.setup.node.placement,
             self.setup.node.memory.sampler,
             logs=self.directory.logs,
-            scratch=self.snapshots.folder,
+            scratch=self.directory.scratch,
             activity=self.activity,
             restarts=self.restarts,
         )
-        async with (
-            background(partial(self.activity.watch_for_stall, config.stall_seconds)),
-            open_sandbox(config.sandbox) as box,
-            sampler_opening as sampler,
-        ):
+        async with open_sandbox(config.sandbox) as box, background(self._watch_for_stall) as nursery:
+            sampler = await nursery.start(self._host, sampler_opening)
             log.info("sandbox ready", layers=" ".join(box.layers))
             prompter = Prompter.of(config, self.setup.model.tokenizer)
             await each(prompter.check_limits, self.setup.rules.kinds.values())
@@ -91,6 +90,26 @@ class Training:
                     self.restarts.spend("learner", first(deaths))
                 self.stopping.raise_if_requested(f"with a checkpoint after {self.directory.version} steps")
 
+    async def _host(
+        self, opening: AbstractAsyncContextManager[Sampler], task_status: trio.TaskStatus[Sampler]
+    ) -> None:
+        """Keeps the sampler open in a task of its own, so that its death leaves the learner time to save."""
+        with on_failure(self.stopping.fail):
+            async with opening as sampler:
+                task_status.started(sampler)
+                await trio.sleep_forever()
+
+    async def _watch_for_stall(self) -> None:
+        """Stops a stalled run with a checkpoint, unless it is the learner that is stuck."""
+        patience = self.setup.config.stall_seconds
+        try:
+            await self.activity.watch_for_stall(patience)
+        except AzrError as stall:
+            if self.activity.busy["learner"].inside or self.stopping.event.is_set():
+                raise
+            self.stopping.fail(stall)
+        await self.activity.watch_for_stall(max(patience, _LEAST_SECONDS_TO_SAVE))
+
     async def _attempt(self, game: Game, sampler: Sampler) -> None:
         """Trains with one learner, from the last checkpoint until the last step or a stop."""
         config = self.setup.config
@@ -98,7 +117,8 @@ class Training:
         stop = self.stopping.event
         self.stopping.training = False
         self.activity.stage = "starting"
-        buffers = await trio.to_thread.run_sync(self.directory.roll_back, self.setup.rules.kinds)
+        await trio.to_thread.run_sync(self.directory.roll_back)
+        buffers = await trio.to_thread.run_sync(self.directory.read_buffers, self.setup.rules.kinds)
         version = self.directory.version
         self.activity.steps_done = version
         examiner = Examiner(
@@ -114,9 +134,10 @@ class Training:
             if not stop.is_set():
                 await self.snapshots.now_serving(outcome.weights)
             await self.recorder.step(outcome)
-            async with until(stop):
-                await examiner.evaluate(outcome.weights.version)
             recorded.rise(outcome.weights.version)
+            with on_failure(self.stopping.fail):
+                async with until(stop):
+                    await examiner.evaluate(outcome.weights.version)
 
         async with self._open_learner(version) as learner, background(partial(self._pass_on_stop, learner)):
             await self._serve_first_version(learner, sampler)
@@ -136,6 +157,7 @@ class Training:
                 record=record,
                 first=version,
                 stop=stop,
+                fail=self.stopping.fail,
             )
             self.activity.begin_training(version)
             self.stopping.training = True
@@ -146,7 +168,9 @@ class Training:
     def _open_learner(self, version: int) -> AbstractAsyncContextManager[LearnerClient]:
         checkpoints = self.directory.checkpoints
         resume = checkpoints.path(version) if version else None
-        setup = self.setup.for_learner(self.snapshots.folder, checkpoints.folder, version, resume)
+        setup = self.setup.for_learner(
+            self.snapshots.folder, self.directory.scratch, checkpoints.folder, version, resume
+        )
         devices = self.setup.node.placement.learner
         return open_learner(setup, devices, self.directory.logs, self.activity.busy["learner"])
 
@@ -170,8 +194,17 @@ class Training:
 
     async def _commit_checkpoints(self, learner: LearnerClient, recorded: RisingValue) -> None:
         keep = self.setup.config.checkpoint.keep
+        failure = None
         async for saved in learner.saves:
             await recorded.reach(saved.version)  # Its buffers are rebuilt from the database.
-            await trio.to_thread.run_sync(self.directory.checkpoints.commit, saved, keep)
+            try:
+                await trio.to_thread.run_sync(self.directory.checkpoints.commit, saved, keep)
+            except (AzrError, OSError) as error:
+                failure = error
+                self.stopping.fail(error)  # The learner tries once more as it stops.
+                continue
+            failure = None
             self.restarts.renew()
             log.debug("checkpoint written", step=saved.version)
+        if failure:
+            raise failure

@@ -5,7 +5,7 @@ compares logprobs of one and the same version, so that only arithmetic, or a fau
 """
 
 from engine.config import Config, Precision
-from engine.errors import AzrError
+from engine.errors import Mismatch
 from engine.model.tokenizer import Tokenizer
 
 # The learner scores this text with every version that it publishes, and so does each sampler that loads it.
@@ -31,7 +31,7 @@ def require_agreement(config: Config, version: int, fresh_mismatch: float) -> No
     """Raises if a sampler and the learner disagree on a version by more than arithmetic explains."""
     limit = config.learner.max_mismatch or _LIMITS[config.dtype]
     if not fresh_mismatch <= limit:  # NaN too
-        raise AzrError(
+        raise Mismatch(
             f"On version {version} a sampler's logprobs differ from the learner's by {fresh_mismatch:.3g} a "
             f"token, and learner.max_mismatch allows {limit:g}. Both must compute the same model, in "
             f"{config.dtype}: check that no server has another dtype or is quantized."

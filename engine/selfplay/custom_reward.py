@@ -3,16 +3,21 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import SupportsFloat
 
 import trio
 from msgspec import Struct
+from msgspec.structs import replace
 
+import sandbox
 from engine.config import Role
 from engine.errors import AzrError
 from engine.selfplay.episode import Episode, Rollout
+from engine.selfplay.judge import Judge
 from engine.selfplay.user_code import awaited, describe, require_arguments, resolve
 from engine.support.concurrency import each
+from engine.support.side_loop import SideLoop, call_on, in_abandoned_thread
 
 # Each figure becomes a series of the metrics, so there can be only so many.
 _MOST_FIGURES = 32
@@ -26,26 +31,54 @@ class Reward(Struct, frozen=True):
     figures: Mapping[str, float] = {}
 
 
+class _RunnerOnEngineLoop:
+    """A `ProgramRunner` for another loop, which sends each job to the engine's."""
+
+    def __init__(self, judge: Judge, engine_loop: trio.lowlevel.TrioToken) -> None:
+        self._judge = judge
+        self._engine_loop = engine_loop
+
+    @property
+    def settings(self) -> sandbox.Settings:
+        return self._judge.box.settings
+
+    async def run(
+        self, program: str, arguments: str, *, cpu_seconds: float | None = None, interpreter: int = 0
+    ) -> sandbox.Result:
+        job = partial(
+            self._judge.box.run, program, arguments, cpu_seconds=cpu_seconds, interpreter=interpreter
+        )
+        return await call_on(self._engine_loop, job)
+
+
 class CustomReward:
     """The function at `rewards.custom`. It takes kind, role, episode, rollout and reward."""
 
     def __init__(self, path: str) -> None:
         self._function = resolve(path, "rewards.custom")
         self._name = describe(self._function, "rewards.custom")
+        self._loop = SideLoop()
         self._figures: set[str] = set()
         require_arguments(self._function, "rewards.custom", ["kind", "role", "episode", "rollout", "reward"])
 
     async def apply(
         self, kind: str, role: Role, scored: Sequence[tuple[Episode, Rollout, float]]
     ) -> list[Reward]:
-        """Rescores a batch. A plain function runs in a thread, and an async one on all rollouts at once."""
+        """Rescores a batch. A plain function runs in a thread, and an async one on all rollouts at once.
+
+        Neither runs on the engine's loop, where one that hangs would keep the run from stopping.
+        """
+        engine_loop = trio.lowlevel.current_trio_token()
 
         def call_all() -> list[object]:
-            return [self._function(kind, role, *arguments) for arguments in scored]
+            results = []
+            for episode, rollout, reward in scored:
+                judge = Judge(_RunnerOnEngineLoop(episode.judge, engine_loop))
+                results.append(self._function(kind, role, replace(episode, judge=judge), rollout, reward))
+            return results
 
-        # Abandoned on a stop, or a reward that hangs would hold the run forever.
-        results = await trio.to_thread.run_sync(call_all, abandon_on_cancel=True)
-        return await each(self._finish, results)
+        results = await in_abandoned_thread(call_all)
+        return await call_on(self._loop.token, partial(each, self._finish, results))
 
     async def _finish(self, result: object) -> Reward:
         result = await awaited(result)

@@ -1,5 +1,6 @@
 """Validating a proposal and grading its answers: the same code for training and for `azr check`."""
 
+import re
 from collections.abc import Awaitable, Sequence
 
 from msgspec.structs import replace
@@ -10,9 +11,13 @@ from engine.selfplay.task import Kind, Task
 from engine.selfplay.user_code import awaited
 from engine.support.concurrency import each
 
+_LONE_SURROGATE = re.compile("[\ud800-\udfff]")  # JSON can spell one, but it is no text.
+
 
 async def validate(judge: Judge, kind: Kind, proposal: Task) -> Task:
     """The proposal with its outputs, if it passes the gates. Raises `Rejected` if not."""
+    if _LONE_SURROGATE.search("".join([proposal.program, *proposal.inputs, proposal.message])):
+        raise Rejected(Reason.SYNTAX)
     count = len(proposal.inputs)
     right_count = count >= 2 if kind.many_inputs else count == 1
     if not right_count or not await awaited(kind.accepts(judge, proposal)):

@@ -50,7 +50,7 @@ class Judge:
     """
 
     def __init__(self, box: ProgramRunner) -> None:
-        self._box = box
+        self.box = box
 
     async def outputs(self, program: str, inputs: Sequence[str]) -> tuple[str, ...]:
         """The printed output for each input. Raises Rejected at the first gate that an input fails."""
@@ -58,10 +58,10 @@ class Judge:
 
     async def exception(self, program: str, arguments: str) -> str | None:
         """The name of what the call raises, or None if it returns. Any other ending is `Rejected`."""
-        limit = OWN_RUN_SHARE * self._box.settings.cpu_seconds
+        limit = OWN_RUN_SHARE * self.box.settings.cpu_seconds
         names = set()
         for interpreter in range(runs_needed(program, arguments)):
-            result = await self._box.run(program, arguments, cpu_seconds=limit, interpreter=interpreter)
+            result = await self.box.run(program, arguments, cpu_seconds=limit, interpreter=interpreter)
             if result.status not in (Status.OK, Status.ERROR):
                 raise Rejected(Reason[result.status.name])
             names.add(result.text.partition(":")[0] if result.status is Status.ERROR else None)
@@ -80,7 +80,7 @@ class Judge:
 
     def matches(self, answer: str, output: str) -> bool:
         """Whether `answer` is data equal to the printed `output`."""
-        if len(answer) > 2 * self._box.settings.output_chars:  # Room for looser spacing than the printer's.
+        if len(answer) > 2 * self.box.settings.output_chars:  # Room for looser spacing than the printer's.
             return False
         try:
             return _equals(sandbox.read(answer), output)
@@ -90,20 +90,20 @@ class Judge:
     async def reproduces(self, program: str, inputs: Sequence[str], outputs: Sequence[str]) -> bool:
         """Whether `program` gives each printed output on its input. Stops at the first that it does not."""
         for arguments, output in zip(inputs, outputs, strict=True):
-            result = await self._box.run(program, arguments)
+            result = await self.box.run(program, arguments)
             if result.status is not Status.OK or not _equals(result.value, output):
                 return False
         return True
 
     async def returns(self, program: str, arguments: str) -> bool:
         """Whether the call returns data, whatever that is."""
-        result = await self._box.run(program, arguments)
+        result = await self.box.run(program, arguments)
         return result.status is Status.OK
 
     async def run_once(self, program: str, arguments: str) -> sandbox.Result:
         """The result of a call that passes every gate but that of determinism. Raises `Rejected`."""
-        limit = OWN_RUN_SHARE * self._box.settings.cpu_seconds
-        result = await self._box.run(program, arguments, cpu_seconds=limit)
+        limit = OWN_RUN_SHARE * self.box.settings.cpu_seconds
+        result = await self.box.run(program, arguments, cpu_seconds=limit)
         if result.status is not Status.OK:
             raise Rejected(Reason[result.status.name])
         if result.value is None:
@@ -111,13 +111,13 @@ class Judge:
         return result
 
     def _fits(self, program: str, arguments: str) -> bool:
-        return max(len(program), len(arguments)) <= self._box.settings.source_chars
+        return max(len(program), len(arguments)) <= self.box.settings.source_chars
 
     async def _output(self, program: str, arguments: str) -> str:
         first = await self.run_once(program, arguments)
         for interpreter in range(1, runs_needed(program, arguments)):
             # The full limit: the first run has settled that the program is quick enough.
-            again = await self._box.run(program, arguments, interpreter=interpreter)
+            again = await self.box.run(program, arguments, interpreter=interpreter)
             if again.status is not Status.OK or again.value != first.value:
                 raise Rejected(Reason.NONDETERMINISTIC)
         return first.text

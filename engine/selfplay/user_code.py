@@ -7,7 +7,6 @@ import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from types import FrameType
 from typing import Any
 
 from engine.errors import AzrError
@@ -71,19 +70,19 @@ def _located(error: Exception) -> str | None:
     if isinstance(error, SyntaxError) and error.filename and Path(error.filename).is_file():
         return f"{error.filename}, line {error.lineno}: {name}: {error.msg}"
     for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
-        if _is_users(frame):
+        if is_users(frame.f_globals.get("__name__") or "", Path(frame.f_code.co_filename)):
             code = frame.f_code
             return f"{code.co_filename}, line {line}, in {code.co_name}: {name}: {error}"
     return None
 
 
-def _is_users(frame: FrameType) -> bool:
-    package = _package(frame.f_globals.get("__name__") or "")
+def is_users(module: str, file: Path) -> bool:
+    """Whether a module, which lies at `file`, is the user's own and not a library's."""
+    package = _package(module)
     if package in _OWN_PACKAGES or package in sys.stdlib_module_names:
         return False
-    file = Path(frame.f_code.co_filename)
     is_library = "site-packages" in file.parts or "dist-packages" in file.parts
-    return package in _named_packages or (file.is_file() and not is_library)
+    return package in _named_packages or (file.exists() and not is_library)
 
 
 def _package(module: str) -> str:

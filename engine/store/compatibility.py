@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 
 from engine.config_file import defaults
-from engine.errors import AzrError
 
 _FREE = (
     *("steps", "max_lag", "device", "placement", "precision", "stall_seconds", "max_restarts"),
@@ -14,18 +13,26 @@ _FREE = (
     *("learner.warmup_steps", "learner.decay"),
     *("sandbox.workers", "sandbox.namespaces", "sandbox.landlock"),
 )
+# These name files, which are compared by their contents if the run has kept those.
+_PATHS = ("model", "selfplay.prompts", "selfplay.seed_file")
 
 
-def changes(run: object, stored: Mapping[str, object], wanted: Mapping[str, object]) -> dict[str, object]:
-    """The settings that differ. Raises if one of them may not. A new run has none stored."""
+def changed_settings(stored: Mapping[str, object], wanted: Mapping[str, object]) -> dict[str, object]:
+    """The wanted settings that differ. A new run has none stored."""
     if not stored:
         return {}
     stored = {**defaults(), **stored}  # A key that is newer than the run had its default's effect.
-    changed = {key: value for key, value in wanted.items() if stored[key] != value}
-    for key, value in changed.items():
-        if not any(fnmatchcase(key, pattern) for pattern in _FREE):
-            raise AzrError(
-                f"{run} was started with {key} = {stored[key]!r}, and cannot resume with {value!r}. "
-                "Change it back, or choose another --run-dir."
-            )
-    return changed
+    return {key: value for key, value in wanted.items() if stored[key] != value}
+
+
+def obstacles(
+    stored: Mapping[str, object], changed: Mapping[str, object], has_kept_inputs: bool
+) -> list[str]:
+    """A sentence on each changed setting that may not change."""
+    free = _FREE + _PATHS if has_kept_inputs else _FREE
+    stored = {**defaults(), **stored}
+    return [
+        f"It was started with {key} = {stored[key]!r}, and cannot resume with {value!r}."
+        for key, value in changed.items()
+        if not any(fnmatchcase(key, pattern) for pattern in free)
+    ]

@@ -1,68 +1,45 @@
-"""The run's SQLite database. It keeps a rollback journal, since WAL is unsafe on a network file system."""
+"""Reads and writes the run's SQLite database.
+
+It keeps a rollback journal, since WAL is unsafe on a network file system. So a reader can lock a writer out,
+and then the rows wait in `pending.db`.
+"""
 
 import json
 import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from engine.errors import AzrError
+from engine.store import pending, schema
 
-FORMAT = 2
 NAME = "run.db"
 Row = tuple[object, ...]
 
-# All that format 2 adds to format 1. An episode's probes share their prompt, so it is kept once.
-_PROMPTS = """prompts (
-    step INTEGER, kind TEXT, episode INTEGER, role TEXT, prompt TEXT,
-    PRIMARY KEY (step, kind, episode, role)
-)"""
-_UPGRADE = f"BEGIN; CREATE TABLE {_PROMPTS}; PRAGMA user_version = {FORMAT}; COMMIT;"
-_SCHEMA = f"""
-BEGIN;
-PRAGMA user_version = {FORMAT};
-CREATE TABLE {_PROMPTS};
-CREATE TABLE settings (key TEXT PRIMARY KEY, value TEXT NOT NULL);
-CREATE TABLE steps (step INTEGER PRIMARY KEY, summary TEXT NOT NULL);
-CREATE TABLE tasks (
-    step INTEGER, kind TEXT, episode INTEGER, task TEXT, program TEXT, inputs TEXT, outputs TEXT,
-    message TEXT, new INTEGER, success_rate REAL,
-    PRIMARY KEY (step, kind, episode)
-);
-CREATE TABLE rollouts (
-    step INTEGER, kind TEXT, episode INTEGER, role TEXT, probe INTEGER, task TEXT, tokens INTEGER,
-    version INTEGER, verdict TEXT, reward REAL, text TEXT,
-    PRIMARY KEY (step, kind, episode, role, probe)
-);
-CREATE TABLE flags (
-    step INTEGER, kind TEXT, episode INTEGER, role TEXT, probe INTEGER, category TEXT, matched TEXT,
-    text TEXT,
-    PRIMARY KEY (step, kind, episode, role, probe, category)
-);
-CREATE TABLE evaluations (step INTEGER, suite TEXT, scores TEXT NOT NULL, PRIMARY KEY (step, suite));
-COMMIT;
-"""
-_BY_STEP = ("steps", "tasks", "rollouts", "prompts", "flags", "evaluations")
+_READING_PATIENCE = 600  # seconds
+_WRITING_PATIENCE = 1  # New readers are held up for as long as a writer waits.
+_PATIENCE_WHILE_PENDING = 0.02
+
+
+class _Transaction(NamedTuple):
+    database: sqlite3.Connection
+    is_pending: bool
 
 
 def create(run: Path) -> None:
     """Makes the run's database, unless it has one."""
-    with _connect(run, "rwc") as database:
+    with _connect(run / NAME, "rwc") as database:
         if not database.execute("SELECT 1 FROM sqlite_master").fetchone():
-            database.executescript(_SCHEMA)
+            database.executescript(schema.CREATE)
 
 
-def upgrade(run: Path) -> None:
-    """Brings a database to the current format, which it needs before it is written to."""
-    with _connect(run, "rw") as database:
-        if _format(database) < FORMAT:
-            database.executescript(_UPGRADE)
+def insert(run: Path, tables: Mapping[str, Sequence[Row]], forget_text_of: range | None = None) -> bool:
+    """Adds all the rows, or none. Then drops the responses and prompts of some steps.
 
-
-def insert(run: Path, tables: Mapping[str, Sequence[Row]], forget_text_of: range | None = None) -> None:
-    """Adds all the rows, or none. Then drops the responses and prompts of some steps."""
-    with connect(run) as database, database:
+    Returns False if a reader was in the way. The rows are kept all the same, but older text is not dropped.
+    """
+    with _writing(run) as (database, is_pending):
         for table, rows in tables.items():
             if rows:
                 database.executemany(f"INSERT INTO {table} VALUES ({', '.join('?' * len(rows[0]))})", rows)
@@ -70,13 +47,23 @@ def insert(run: Path, tables: Mapping[str, Sequence[Row]], forget_text_of: range
             bounds = forget_text_of.start, forget_text_of.stop
             database.execute("UPDATE rollouts SET text = NULL WHERE step >= ? AND step < ?", bounds)
             database.execute("DELETE FROM prompts WHERE step >= ? AND step < ?", bounds)
+    return not is_pending
 
 
 def roll_back(run: Path, step: int) -> None:
     """Deletes this step and all after it."""
-    with connect(run) as database, database:
-        for table in _BY_STEP:
+    with _writing(run) as (database, is_pending):
+        for table in schema.BY_STEP:
             database.execute(f"DELETE FROM {table} WHERE step >= ?", (step,))
+        if is_pending:
+            pending.note_roll_back(database, step)
+
+
+def catch_up(run: Path) -> None:
+    """Moves any pending rows into the database, if no reader is in the way."""
+    if (run / pending.NAME).exists():
+        with _writing(run):
+            pass
 
 
 def read_settings(run: Path) -> dict[str, Any]:
@@ -85,7 +72,7 @@ def read_settings(run: Path) -> dict[str, Any]:
 
 
 def write_settings(run: Path, settings: Mapping[str, object]) -> None:
-    with connect(run) as database, database:
+    with _writing(run) as (database, _):
         rows = [(key, json.dumps(value)) for key, value in settings.items()]
         database.executemany("INSERT OR REPLACE INTO settings VALUES (?, ?)", rows)
 
@@ -103,12 +90,16 @@ def connect(run: Path) -> Iterator[sqlite3.Connection]:
     if not is_run(run):
         raise AzrError(f"{run} is not a run directory: it has no {NAME}.")
     # Writable where permitted, so that a journal left by a killed run can be rolled back.
-    with _connect(run, "rw") as database:
+    with _connect(run / NAME, "rw") as database:
         version = _format(database)
-        if version == 1:  # It is read as it is, with no prompts.
-            database.execute(f"CREATE TEMP TABLE {_PROMPTS}")
-        elif version != FORMAT:
-            raise AzrError(f"{run} is in format {version}, and this azr reads formats 1 to {FORMAT}.")
+        if version == 0:
+            raise AzrError(f"{run / NAME} is empty. Put back a copy of it.")
+        if version > schema.FORMAT:
+            raise AzrError(f"{run} is in format {version}, and this azr reads formats 1 to {schema.FORMAT}.")
+        if pending.attach(database, run):
+            pending.show_merged(database, has_prompts=version > 1)
+        elif version == 1:  # It is read as it is, with no prompts.
+            database.execute(f"CREATE TEMP TABLE {schema.PROMPTS}")
         yield database
 
 
@@ -122,10 +113,42 @@ def _format(database: sqlite3.Connection) -> int:
 
 
 @contextmanager
-def _connect(run: Path, mode: str) -> Iterator[sqlite3.Connection]:
-    path = run.resolve() / NAME
+def _writing(run: Path) -> Iterator[_Transaction]:
+    """A transaction on the database, brought up to date. If that is locked, one on the pending rows."""
+    waiting = run / pending.NAME
+    patience = _PATIENCE_WHILE_PENDING if waiting.exists() else _WRITING_PATIENCE
+    with _connect(run / NAME, "rw", patience) as database:
+        if _lock(database, run):
+            with database:
+                if _format(database) < schema.FORMAT:
+                    schema.upgrade(database)
+                if waiting.exists():
+                    pending.merge(database)
+                yield _Transaction(database, is_pending=False)
+            waiting.unlink(missing_ok=True)
+            return
+        pending.create(run)
+    with _connect(waiting, "rw") as database, database:
+        yield _Transaction(database, is_pending=True)
+
+
+def _lock(database: sqlite3.Connection, run: Path) -> bool:
+    """Begins a transaction that no reader can hold up, and says whether it could."""
     try:
-        with closing(sqlite3.connect(f"{path.as_uri()}?mode={mode}", uri=True, timeout=600)) as database:
+        pending.attach(database, run)
+        database.execute("BEGIN EXCLUSIVE")
+    except sqlite3.OperationalError as error:
+        if error.sqlite_errorcode != sqlite3.SQLITE_BUSY:
+            raise
+        return False
+    return True
+
+
+@contextmanager
+def _connect(file: Path, mode: str, patience: float = _READING_PATIENCE) -> Iterator[sqlite3.Connection]:
+    path = file.resolve()
+    try:
+        with closing(sqlite3.connect(f"{path.as_uri()}?mode={mode}", uri=True, timeout=patience)) as database:
             yield database
     except sqlite3.Error as error:
         raise AzrError(f"Cannot use {path}: {error}.") from None

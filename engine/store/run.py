@@ -54,6 +54,16 @@ class Run:
         """The number of steps in each checkpoint that is kept."""
         return Checkpoints(self.path).versions()
 
+    def model_is_current(self) -> bool:
+        """Whether `model` is known to hold the last checkpoint's weights. The user may move either."""
+        checkpoints = Checkpoints(self.path)
+        latest = max(checkpoints.versions(), default=0)
+        if not checkpoints.has_model():
+            return False
+        if checkpoints.model_version() is None:
+            return not self.steps(step=f"{latest}:", limit=1)
+        return checkpoints.model_version() == latest
+
     def precision(self, version: int) -> Precision:
         """The policy's type after this many steps."""
         steps = self.steps(step=version - 1)

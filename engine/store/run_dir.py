@@ -4,7 +4,7 @@ import fcntl
 import json
 import shutil
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
@@ -15,15 +15,17 @@ from engine.config_file import render, values
 from engine.errors import AzrError
 from engine.evaluation.result import SuiteScore
 from engine.evaluation.scores import Verdicts
-from engine.model.files import copy_tokenizer
 from engine.selfplay.buffer import Buffers
 from engine.selfplay.seeding import SEEDING
 from engine.store import compatibility, database
 from engine.store.buffers import read_buffers
 from engine.store.checkpoints import Checkpoints
+from engine.store.inputs import KeptInputs, RunInputs, is_of_model
 from engine.store.records import RolloutRecord, StepSummary, TaskRecord
 from engine.store.rows import Rows
 from engine.store.run import START
+from engine.support import log
+from engine.support.folders import FollowedFolder
 
 CONFIG = "config.toml"
 _LOCK = "lock"
@@ -37,27 +39,87 @@ class RunDir:
     """
 
     def __init__(self, path: Path, config: Config) -> None:
-        self.path = path.resolve()
-        self.logs = self.path / "logs"
-        self.scratch = self.path / "scratch"
-        self.start = self.path / START
-        self.checkpoints = Checkpoints(self.path)
+        self._folder = FollowedFolder(path)
+        self._named = path
         self._config = config
         self._text_from = SEEDING  # Steps before it are known to have lost their text.
-        database.create(self.path)
-        stored = database.read_settings(self.path) if self.is_seeded() else {}
-        self.changes = compatibility.changes(path, stored, values(config))
-        if not self.version and any(self.checkpoints.model.glob("*.safetensors")):
+        self._is_held_up = False
+        if not self.version and self.checkpoints.has_model():
             raise AzrError(
                 f"{path} has a trained model but no checkpoint to resume. Choose another --run-dir."
             )
+        if not self.version:
+            database.create(self.path)
+        self._require_all_steps()
+
+    @property
+    def path(self) -> Path:
+        """Where the run is now, even if it has been renamed."""
+        return self._folder.path
+
+    @property
+    def has_moved(self) -> bool:
+        return self.path != self._folder.first_path
+
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs"
+
+    @property
+    def scratch(self) -> Path:
+        return self.path / "scratch"
+
+    @property
+    def start(self) -> Path:
+        return self.path / START
+
+    @property
+    def checkpoints(self) -> Checkpoints:
+        return Checkpoints(self.path)
 
     @property
     def version(self) -> int:
         """The steps that the last checkpoint holds."""
         return max(self.checkpoints.versions(), default=0)
 
-    def prepare(self, model: Path, needed: int, asked: Config) -> None:
+    def has_begun(self) -> bool:
+        """Whether the run has finished a step. Until then it holds nothing that is worth keeping."""
+        return bool(database.select(self.path, "SELECT 1 FROM steps LIMIT 1"))
+
+    def admit(self, inputs: RunInputs, accept_changes: bool) -> dict[str, object]:
+        """Raises unless this is the same run, and returns the settings and the files that have changed.
+
+        A run that has not begun may become any other. `accept_changes` lets the user's own files differ.
+        """
+        kept = KeptInputs(self.path)
+        stored = database.read_settings(self.path)
+        settings = compatibility.changed_settings(stored, values(self._config))
+        obstacles = compatibility.obstacles(stored, settings, kept.exists())
+        files = kept.differences(inputs.files)
+        if not self.has_begun():
+            if obstacles or files:
+                self.start_afresh()
+            return {}
+        refused = [name for name in files if is_of_model(name) or not accept_changes]
+        if obstacles or refused:
+            advice = [f"`azr train {self._named}` resumes it with its own settings."] if obstacles else []
+            if refused:
+                advice.append(f"{self._named / kept.folder.name} has the files that it used.")
+            if not all(map(is_of_model, refused)):
+                advice.append("To go on with your files as they are now, add --accept-changes.")
+            sentences = [*obstacles, *(files[name] for name in refused), *advice]
+            raise AzrError(
+                f"{self._named} would become another run. {' '.join(sentences)} Or choose another --run-dir."
+            )
+        return settings | dict.fromkeys(files, "changed")
+
+    def start_afresh(self) -> None:
+        """Drops all that a run has before its first step."""
+        database.roll_back(self.path, SEEDING)
+        KeptInputs(self.path).forget()
+        (self.path / _BASELINES).unlink(missing_ok=True)
+
+    def prepare(self, inputs: RunInputs, needed: int, asked: Config) -> None:
         """Readies the folder for training.
 
         `needed` is the most bytes that the run's weights will take up. `asked` is the config before it was
@@ -66,22 +128,23 @@ class RunDir:
         shutil.rmtree(self.scratch, ignore_errors=True)
         for folder in (self.logs, self.scratch, self.checkpoints.folder):
             folder.mkdir(exist_ok=True)
-        if not self.version:
-            copy_tokenizer(model, self.checkpoints.model)
-        self.checkpoints.tidy()
         check_room(self.path, needed)
-        database.upgrade(self.path)
+        KeptInputs(self.path).keep(inputs, self.version)
         database.write_settings(self.path, values(self._config))
         heading = f"# This run last started with precision = {json.dumps(self._config.dtype)}.\n\n"
         (self.scratch / CONFIG).write_text(heading + render(asked), encoding="utf-8")
         (self.scratch / CONFIG).replace(self.path / CONFIG)
 
-    def roll_back(self, kinds: Collection[str]) -> Buffers | None:
-        """Goes back to the last checkpoint, and gives its buffers. None: they have yet to be seeded."""
+    def roll_back(self) -> None:
+        """Drops all that came after the last checkpoint."""
         self.checkpoints.tidy()
-        seeded = self.is_seeded()
-        database.roll_back(self.path, self.version)
-        return read_buffers(self.path, self._config, kinds, self.version) if seeded else None
+        if database.select(self.path, "SELECT 1 FROM steps WHERE step >= ? LIMIT 1", self.version):
+            database.roll_back(self.path, self.version)
+
+    def read_buffers(self, kinds: Collection[str]) -> Buffers | None:
+        """The last checkpoint's buffers. None: they have yet to be seeded."""
+        is_seeded = database.select(self.path, "SELECT 1 FROM tasks UNION ALL SELECT 1 FROM rollouts LIMIT 1")
+        return read_buffers(self.path, self._config, kinds, self.version) if is_seeded else None
 
     def record(self, rows: Rows, summary: StepSummary | None = None) -> None:
         """Stores a step, or seeding, whole or not at all."""
@@ -96,8 +159,12 @@ class RunDir:
         kept = self._config.checkpoint.text_steps
         if kept is not None:
             forget = range(min(self._text_from, rows.step), rows.step + 1 - kept)
+        was_held_up = self._is_held_up
+        self._is_held_up = not database.insert(self.path, tables, forget)
+        if self._is_held_up and not was_held_up:
+            log.warning("a reader holds run.db, so new rows wait in pending.db")
+        if forget is not None and not self._is_held_up:
             self._text_from = max(SEEDING, forget.stop)
-        database.insert(self.path, tables, forget)
 
     def record_evaluation(self, version: int, scores: Sequence[SuiteScore]) -> None:
         rows = [(version - 1, score.suite, json.dumps(score.as_json())) for score in scores]
@@ -115,9 +182,14 @@ class RunDir:
     def has_evaluation(self, version: int) -> bool:
         return bool(database.select(self.path, "SELECT 1 FROM evaluations WHERE step = ?", version - 1))
 
-    def is_seeded(self) -> bool:
-        query = "SELECT 1 FROM tasks UNION ALL SELECT 1 FROM rollouts LIMIT 1"
-        return bool(database.select(self.path, query))
+    def _require_all_steps(self) -> None:
+        """Refuses a database that lacks some of the checkpoint's steps, which its buffers come from."""
+        [row] = database.select(self.path, "SELECT count(*) AS steps FROM steps WHERE step < ?", self.version)
+        if row["steps"] < self.version:
+            raise AzrError(
+                f"{self._named / database.NAME} has {row['steps']} steps, and the last checkpoint has "
+                f"{self.version}. Put back the database that belongs to it. Nothing was changed."
+            )
 
 
 def _task_row(task: TaskRecord) -> database.Row:
@@ -166,4 +238,6 @@ def lock_run(path: Path, config: Config) -> Iterator[RunDir]:
         try:
             yield directory
         finally:
-            shutil.rmtree(directory.scratch, ignore_errors=True)
+            with suppress(AzrError):  # It must not hide why the run ended.
+                shutil.rmtree(directory.scratch, ignore_errors=True)
+                database.catch_up(directory.path)

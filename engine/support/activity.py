@@ -81,6 +81,7 @@ class Activity:
         self.finished: Counter[tuple[int, str]] = Counter()  # episodes, by open step and kind
         self.servers: dict[str, str] = {}  # URLs by name
         self.busy = {part: Busy(now) for part in PARTS}
+        self.scoring = Busy(now)  # batches that wait for their rewards
         self.jobs = [0] * len(JOB_BUCKETS)  # the sandbox's, by how long they took
         self.job_seconds = 0.0
         self._ticks = 0
@@ -154,7 +155,8 @@ class Activity:
             elif trio.current_time() - since >= patience:
                 break
             await trio.sleep(patience / 10)
-        awaited = [part for part in PARTS if self.busy[part].inside] or ["learner"]
+        parts = self.busy | {"reward": self.scoring}
+        awaited = [part for part, busy in parts.items() if busy.inside] or ["learner"]
         raise AzrError(
             f"Nothing has finished for {patience:g} s while {self.stage}, waiting for the "
             f"{' and the '.join(awaited)}. If it is only slow, raise stall_seconds."

@@ -7,6 +7,8 @@ from typing import TypeVar
 
 import trio
 
+from engine.errors import first
+
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -54,6 +56,15 @@ async def until(event: trio.Event) -> AsyncIterator[None]:
 
     async with background(cancel) as nursery:
         yield
+
+
+@contextmanager
+def on_failure(handle: Callable[[BaseException], None]) -> Iterator[None]:
+    """Gives `handle` the error that ends the block, in place of raising it."""
+    try:
+        yield
+    except* Exception as failures:
+        handle(first(failures))
 
 
 class StoppableClock:

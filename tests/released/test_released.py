@@ -6,7 +6,9 @@ printed. `mine.py` and `mine.toml` are the plug-in in its docs.
 
 import json
 import shutil
+import sqlite3
 import tarfile
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -58,6 +60,19 @@ def test_its_run_resumes(azr, run):
     assert_reads_as_it_did(azr, run)
     assert {r.step for r in open_run(run).rollouts() if r.prompt is not None} == {2, 3}
     assert json.loads((run / "model/config.json").read_text())["dtype"] == "float32"
+
+
+def test_its_run_resumes_by_its_own_config_with_a_reader_open_and_its_model_moved(azr, run, tmp_path):
+    (run / "model").rename(tmp_path / "moved")
+    with closing(sqlite3.connect(run / "run.db")) as notebook:
+        cursor = notebook.execute("SELECT * FROM rollouts")
+        result = azr("train", "run", "--set=steps=3")
+        assert (result.returncode, result.stderr) == (0, "")
+        assert_whole(run, 3)
+        cursor.close()
+    assert "has finished 3 steps" in azr("train", "run").stdout
+    assert {r.step for r in open_run(run).rollouts() if r.prompt is not None} == {2}
+    assert (run / "model/tokenizer.json").exists()
 
 
 def test_its_documented_plug_in_trains_unchanged(azr, tiny, tmp_path):

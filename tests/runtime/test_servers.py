@@ -3,6 +3,7 @@
 import os
 import signal
 from contextlib import aclosing
+from pathlib import Path
 
 import psutil
 import pytest
@@ -33,6 +34,8 @@ def test_two_servers_and_two_ranks_train_by_broadcast_through_a_kill_and_a_freez
     )
     settings += " sampler.patience_seconds=8 learner.ranks=2 checkpoint.every=1000"
     with running(lottery, tmp_path, *sets(settings), until="step 1") as engine:
+        mapped = {area.path for process in filter(alive, engine.family) for area in process.memory_maps()}
+        shared = {Path(path.removesuffix(" (deleted)")) for path in mapped if path.startswith("/dev/shm/")}
         listeners = [
             c for p in filter(alive, engine.family) for c in p.net_connections() if c.status == "LISTEN"
         ]
@@ -51,6 +54,8 @@ def test_two_servers_and_two_ranks_train_by_broadcast_through_a_kill_and_a_freez
         engine.family += psutil.Process(engine.pid).children(recursive=True)
         engine.terminate()
     assert "with a checkpoint" in engine.message
+    assert any("sglang" in path.name for path in shared)
+    assert not [path for path in shared if path.exists()]
     steps = open_run(tmp_path).steps()
     assert_whole(tmp_path, len(steps))
     assert max(step.mismatch["lottery/solve"] for step in steps) < 0.2

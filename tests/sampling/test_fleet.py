@@ -18,6 +18,7 @@ from engine.node.restarts import Restarts
 from engine.sampling.sglang import http
 from engine.sampling.sglang.checksums import CheckedPush
 from engine.sampling.sglang.fleet import Fleet, Member
+from engine.sampling.sglang.launch import FleetLauncher
 from engine.sampling.sglang.server import SglangServer
 from engine.support.activity import Activity
 from engine.support.concurrency import background, each
@@ -272,3 +273,25 @@ async def test_each_route_gets_its_key(autojump_clock, fleet_of, monkeypatch):
     async with fleet_of(1) as (fleet, server):
         await fleet.sample(REQUEST)
     assert (server.keys["generate"], server.keys["pause_generation"]) == ("Bearer plain", "Bearer admin")
+
+
+async def test_a_users_server_that_hung_is_attached_again_only_once_it_generates(autojump_clock, fleet_of):
+    async with fleet_of(2) as (_, hung, _):
+        settings = SamplerSettings(
+            urls=("http://127.0.0.1:1", "http://127.0.0.1:2"), patience_seconds=PATIENCE
+        )
+        activity = Activity()
+        launcher = FleetLauncher(
+            Config("none", sampler=settings), None, None, None, None, None, activity, Restarts(1, activity)
+        )
+    async with launcher.open() as fleet:
+        await fleet.load(VERSION_3)
+        hung.healthy = False  # Its scheduler hangs, and it still answers `model_info`.
+        await trio.sleep(10 * PATIENCE)
+        assert fleet.serving() == fleet.members[1:]
+        await fleet.load(Weights(4, "", {}))
+        hung.healthy = True
+        await trio.sleep(PATIENCE)
+        assert fleet.serving() == fleet.members
+        assert hung.version == "4"
+        assert activity.restarts.total() == 1

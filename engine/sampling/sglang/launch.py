@@ -22,6 +22,7 @@ from engine.sampling.sglang.command import start_server
 from engine.sampling.sglang.fleet import Fleet, Member
 from engine.sampling.sglang.http import Client
 from engine.sampling.sglang.server import SglangServer
+from engine.sampling.sglang.shared_memory import unlink_shared_files
 from engine.support.activity import Activity
 from engine.support.concurrency import background
 
@@ -57,19 +58,24 @@ class FleetLauncher:
         urls = self.config.sampler.urls
         async with background() as nursery:
             children = Children(nursery, self.logs)
-            server = SglangServer(Client(urls[index])) if urls else await self._start(children, index)
+            if urls:
+                server = SglangServer(Client(urls[index]))
+            else:
+                server, process_id = await self._start(children, index)
             async with aclosing(server.client):
                 self.activity.servers[_name(index)] = server.url
                 if urls:
                     await self._await_users_server(server, has_served)
                 else:
                     await self._await_own_server(server)
+                    await trio.to_thread.run_sync(unlink_shared_files, process_id)
                 await self._warm_up(server)
                 if self.config.sampler.sync == "broadcast":
                     await self._start_sender(children, index, server)
                 yield server
 
-    async def _start(self, children: Children, index: int) -> SglangServer:
+    async def _start(self, children: Children, index: int) -> tuple[SglangServer, int]:
+        """Starts a server, and gives it with its process's id."""
         key = secrets.token_hex(16)
         devices = self.placement.samplers[index]
         url, process_id = await start_server(
@@ -83,7 +89,7 @@ class FleetLauncher:
             scratch=self.scratch,
         )
         shares_cores = self.config.takes_turns and not devices.gpus
-        return SglangServer(Client(url, key), process_id if shares_cores else None)
+        return SglangServer(Client(url, key), process_id if shares_cores else None), process_id
 
     async def _await_own_server(self, server: SglangServer) -> None:
         """Waits for as long as it takes: the process has a supervisor, and the run a stall watch."""
