@@ -11,6 +11,8 @@ from engine.selfplay.fences import fenced_blocks
 from engine.selfplay.programs import UNREADABLE, parse
 
 _MOST_TRIES = 12  # at finding where code starts, and where it ends
+_PYTHON_LABELS = ("", "py", "python", "python3")
+_GIVES_A_RESULT = ("return", "yield", "print", "write")
 _MARKS_OF_CODE = ("def ", "class ", "return", "print(")
 _LINE_OF_CODE = re.compile(
     r"^[ \t]*+(?:(?:def|class|import|from|for|while|if|with|try|return)\b|@|[\w.]++\(|[\w.,\[\]: *]++=)",
@@ -22,11 +24,14 @@ _DEFINITION = re.compile(r"^(?:def|class) ", re.MULTILINE)
 def program_in(response: str, problem: Problem) -> str | None:
     """The program in a response, or None."""
     final = final_part(response)
-    blocks = [block.body for block in fenced_blocks(final) if block.body]
-    if not blocks:
-        return _unfenced(re.sub(r"^ (?=\S)", "", final), problem.hints)
-    block = _best_block(blocks, problem.hints)
-    return _without_closing_prose(block) or block
+    blocks = fenced_blocks(final)
+    before_blocks = blocks[0].lead if blocks else final
+    unfenced = _unfenced(re.sub(r"^ (?=\S)", "", before_blocks), problem.hints)
+    python = [block.body for block in blocks if block.label in _PYTHON_LABELS]
+    programs = [code for code in (unfenced, *map(_without_closing_prose, python)) if code]
+    if programs:
+        return _best_program(programs, problem.hints)
+    return next((block.body for block in blocks if block.body), None)  # It is an answer, if a wrong one.
 
 
 def is_body(code: str) -> bool:
@@ -44,16 +49,16 @@ def is_body(code: str) -> bool:
     return False
 
 
-def _best_block(blocks: Sequence[str], hints: Sequence[str]) -> str:
-    """The last block that holds one of `hints`, since models often add a test or an example after it.
+def _best_program(programs: Sequence[str], hints: Sequence[str]) -> str:
+    """The last that holds one of `hints` and gives a result, since a test, a tip or an example may follow it.
 
-    Failing that, it is the last that returns something, the last with a definition, or the first.
+    Failing that, it is the last that returns something, the last with a hint or a definition, or the first.
     """
-    for marks in (hints, ("return",), ("def ", "class ")):
-        for block in reversed(blocks):
-            if any(mark in block for mark in marks):
-                return block
-    return blocks[0]
+    for required in ([hints, _GIVES_A_RESULT], [("return",)], [hints], [("def ", "class ")]):
+        for program in reversed(programs):
+            if all(any(mark in program for mark in marks) for marks in required):
+                return program
+    return programs[0]
 
 
 def _unfenced(text: str, hints: Sequence[str]) -> str | None:

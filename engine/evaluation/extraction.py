@@ -1,6 +1,6 @@
 """The part of a benchmark's response in which its answer is looked for."""
 
-from engine.selfplay.replies import own_turn, untagged_answer
+from engine.selfplay.tags import own_turn, untagged_answer
 
 
 def after_thinking(response: str) -> str:

@@ -1,6 +1,7 @@
 """Finds the final answer in a response to a math problem. Math-Verify reads what is found."""
 
 import re
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -14,10 +15,11 @@ _PLACEHOLDER = re.compile(
     r"\s*+(?:|\.++|\\[lc]?dots|\\cdot|(?:\\text\{)?(?:your |final )*+answer\}?)\s*+", re.I
 )
 # All that may stand between the parts of one answer: a joining word, LaTeX's spacing, and a name with `=`.
-_JOIN = re.compile(r"(?:[\s$,;{}*]|\\(?:text|q?quad|[][(), ;])|\b(?:and|or)\b|\\?\w[\w{}()^]*+\s*+=)*+")
+_JOINING_WORD = r"\b(?:and|or|maybe|perhaps|possibly)\b"
+_JOIN = re.compile(rf"(?:[\s$,;{{}}*]|\\(?:text|q?quad|[][(), ;])|{_JOINING_WORD}|\\?\w[\w{{}}()^]*+\s*+=)*+")
 _THOUSANDS = re.compile(r"(?<=\d),(?:\\!\s*+)?(?=\d{3}\b)")
-# With thousands separators, decimals, and an exponent or a denominator.
-_NUMBER = re.compile(r"-?(?:\d++(?:,\d{3}\b)*+(?:\.\d++)?|\.\d++)(?:[eE][-+]?\d++|/\d++)?")
+_TOKEN = re.compile(r"\S++|\n")
+_PROSE_TOKEN = re.compile(r"[(\[\"]?(?:[a-zA-Z'-]{2,}+|[aI])[]).,:;!?\"]*+|\W++(?<![-+*/=^<>()])|\n")
 # LaTeX between dollar signs (the first group), or in \( \) or \[ \] (the second).
 _FORMULA = re.compile(r"\$\$?([^$]++)\$\$?|\\[(\[]((?:[^\\]|\\[^][()])*+)\\[])]")
 # A word of prose, and not a LaTeX command or the inside of one.
@@ -95,19 +97,35 @@ def _boxes(text: str) -> list[_Found]:
             opening = open_braces.pop()
             is_innermost = not found or found[-1].start < opening.start()
             if opening[1] and is_innermost and not _PLACEHOLDER.fullmatch(text, opening.end(), piece.start()):
-                content = text[opening.end() : piece.start()].strip().strip("$")
+                content = text[opening.end() : piece.start()].strip()
+                content = content[1:-1] if _FORMULA.fullmatch(content) and content[0] == "$" else content
                 found.append(_Found(content, opening.start(), piece.end()))
     return found
 
 
 def _quantities(text: str) -> list[_Found]:
-    """The formulas of a text, and the numbers outside them."""
+    """The formulas of a text, and the numbers and expressions outside them."""
     formulas = [
         _Found((match[1] or match[2] or "").strip(), *match.span()) for match in _FORMULA.finditer(text)
     ]
     prose = _FORMULA.sub(lambda match: " " * len(match[0]), text)
-    numbers = [_Found(match[0].replace(",", ""), *match.span()) for match in _NUMBER.finditer(prose)]
+    numbers = list(_unmarked_formulas(prose))
     return sorted((found for found in formulas + numbers if found.content), key=lambda found: found.start)
+
+
+def _unmarked_formulas(text: str) -> Iterator[_Found]:
+    """Each run of symbols between words that holds a digit or a LaTeX command."""
+    run: list[re.Match[str]] = []
+    for token in _TOKEN.finditer(text + "\n"):
+        is_prose = _PROSE_TOKEN.fullmatch(token[0])
+        if not is_prose:
+            run.append(token)
+        if run and (is_prose or token[0].endswith((".", ":", ";"))):
+            start = run[0].start()
+            content = text[start : run[-1].end()].rstrip(".,:;!?")
+            run = []
+            if re.search(r"[\d\\]", content):
+                yield _Found(_THOUSANDS.sub("", content).strip("$`*"), start, start + len(content))
 
 
 def _joined(candidates: list[_Found], text: str, backward: bool = False) -> str | None:
@@ -130,7 +148,8 @@ def _first_answer(text: str) -> str | None:
     quantities = _quantities(text)
     sentence = _SENTENCE_END.split(text, maxsplit=1)[0]
     if not quantities or quantities[0].start > len(sentence):
-        return _bare_answer(sentence) if _is_bare(sentence) else None
+        is_a_name = not quantities and len(sentence.split()) == 1
+        return _bare_answer(sentence) if is_a_name or _is_bare(sentence) else None
     if _is_bare(sentence) and quantities[0].end <= len(sentence):
         return _bare_answer(sentence)
     return _joined(quantities, text)

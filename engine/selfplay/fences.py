@@ -9,7 +9,7 @@ _KNOWN = "python3?|py|input|output|message"
 _OPENING = re.compile(
     rf"`{{3,}}+[ \t]*+(?:({_KNOWN})(?![a-z_]):?|([a-z][\w+-]*+)(?=[ \t]*+\n))?", re.IGNORECASE
 )
-_OPENS_A_LINE = re.compile(rf"```(?:{_KNOWN})[ \t]*+\n", re.IGNORECASE)
+_ALSO_OPENS = re.compile(rf"```(?:(?:{_KNOWN})[ \t]*+\n|input )", re.IGNORECASE)
 _FENCE = r"(?P<fence>```(?:`{1,2}(?!`))?)"
 _CLOSING_OF_PROSE = re.compile(_FENCE)
 # Strings match whole, which hides any fence inside them. In a comment, a quote is only a quote.
@@ -43,7 +43,7 @@ def fenced_blocks(text: str) -> list[FencedBlock]:
             found.append(FencedBlock(label, _dedented(body), lead))
         if not closing:
             break
-        position = closing.start() if _OPENS_A_LINE.match(text, closing.start()) else closing.end()
+        position = closing.start() if _ALSO_OPENS.match(text, closing.start()) else closing.end()
     return found
 
 

@@ -49,11 +49,10 @@ def with_values(arguments: str, program: str) -> str:
             match statement:
                 case ast.Assign(targets=[ast.Name(id=name)], value=value):
                     values[name] = value
-        known = [isinstance(argument, ast.Name) and values.get(argument.id) for argument in call.args]
-        if not any(known):
-            return arguments
-        call.args = [value or argument for value, argument in zip(known, call.args, strict=True)]
-        return arguments_of(call)
+        places = [place for place, node in enumerate(call.args) if getattr(node, "id", None) in values]
+        for place in places:
+            call.args[place] = values[ast.unparse(call.args[place])]
+        return arguments_of(call) if places else arguments
     except UNREADABLE:
         return arguments  # The gates will say what is wrong with it.
 
@@ -62,21 +61,38 @@ def with_entry_point(program: str, arguments: str) -> tuple[str, str]:
     """The program and its input, with the one function that no other uses renamed to `f`, if none is."""
     try:
         tree = parse(program)
+        name = _entry_point(tree)
+        if name is None:
+            return program, arguments
+        arguments = re.sub(rf"^{name}\(", "f(", arguments)
+        renamed = _with_calls_renamed(program, name)
+        if "f" not in _names(tree) and name not in _names(parse(renamed)):
+            return renamed, arguments
+        return f"{program}\n\nf = {name}", arguments  # Renaming its calls alone would break it.
     except UNREADABLE:
         return program, arguments
+
+
+def _entry_point(tree: ast.Module) -> str | None:
+    """The one top-level function that no other uses, unless something is named `f` already."""
     functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
     assigns_f = any("f" in _names(target) for node in tree.body for target in getattr(node, "targets", ()))
     unused = set(functions)
     for name, function in functions.items():
         unused -= _names(function) - {name}
-    if "f" in functions or assigns_f or len(unused) != 1:
-        return program, arguments
-    [name] = unused
-    call = re.compile(rf"(?<![\w.]){name}(?=\s*\()")
-    renamed = call.sub("f", program)
-    if "f" in _names(tree) or name in _names(parse(renamed)):  # Renaming its calls alone would break it.
-        return f"{program}\n\nf = {name}", call.sub("f", arguments)
-    return renamed, call.sub("f", arguments)
+    return None if "f" in functions or assigns_f or len(unused) != 1 else unused.pop()
+
+
+def _with_calls_renamed(program: str, name: str) -> str:
+    """The program with a top-level function, and its calls, named `f`. Strings and methods stay."""
+    lines = io.StringIO(program).readlines()
+    tokens = list(tokenize.generate_tokens(iter(lines).__next__))
+    for before, token, after in reversed(list(zip(tokens, tokens[1:], tokens[2:], strict=False))):
+        is_method = before.string == "." or (before.string == "def" and before.start[1] > 0)
+        if token.string == name and after.string == "(" and not is_method:
+            row, column = token.start
+            lines[row - 1] = f"{lines[row - 1][:column]}f{lines[row - 1][column + len(name) :]}"
+    return "".join(lines)
 
 
 def _names(tree: ast.AST) -> set[str]:

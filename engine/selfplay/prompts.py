@@ -6,7 +6,8 @@ from typing import Generic, TypeVar
 from msgspec import Struct
 
 from engine.config import SelfPlay
-from engine.selfplay.replies import last_block, own_turn, tagged_answer, untagged_answer
+from engine.selfplay.replies import last_block
+from engine.selfplay.tags import own_turn, tagged_answer, untagged_answer
 from engine.selfplay.templates import render
 
 __all__ = ["Form", "last_block", "whole_line"]

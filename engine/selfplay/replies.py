@@ -1,176 +1,194 @@
-"""Reads a reply in the reasoning style: first its tags, and then the parts of its answer.
-
-The tags are the format that is trained, and must be right. Inside them, any layout with one plain reading
-will do.
-"""
+"""Finds the parts of an answer, in any layout that has one plain reading."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import sandbox
 from engine.config import SelfPlay
 from engine.selfplay.fences import FencedBlock, blocks, fenced_blocks
 
-_THOUGHT_THEN_ANSWER = re.compile(r"</think>\s*+(?=<answer>)")
-# A base model may not stop, and go on to invent the next turn.
-_NEXT_REPLY = re.compile(r"^Assistant:|\bAssistant:\s*+<think>", re.MULTILINE)
-_NEXT_QUESTION = re.compile(r"(?:^|</answer>)[ \t]*+User:", re.MULTILINE)
-_HEDGE = re.compile(r"\b(?:or|either|maybe|perhaps|alternatively)\b", re.IGNORECASE)
-_ONLY_A_HEDGE = re.compile(rf"(?:\W*+{_HEDGE.pattern})++\W*+", re.IGNORECASE)
+
+class _Layout(NamedTuple):
+    """A way to label a part without a fence: patterns for what comes before it, and for what ends it."""
+
+    mark: str
+    end: str
+
+
+# From the strictest to the loosest. LABEL stands for the label.
+_LAYOUTS = (
+    _Layout(mark=r"#[ \t]*+LABEL(?: \d++)?:", end=r"\n```|\n#[ \t]*+\w++:"),
+    _Layout(mark=r"<LABEL>", end=r"</LABEL>"),
+    _Layout(mark=r"^[ \t*]*+(?:final )?LABEL(?: \d++)?\**+ ?[:=](?:\*\*)?", end=r"\n[ \t*]*+\w++\**+:"),
+    _Layout(mark=r"\bLABEL\b[^\n.]{0,60}? (?:is|will be|would be)\b:?", end=r"\Z"),
+    _Layout(mark=r"\bLABEL[ \t]*+\(", end=r"\)[^)]*+\Z"),
+)
+_RETURNS = _Layout(mark=r"\breturns\b:?", end=r"\Z")
+_OTHER_LABELS = "(?:answer|result)"
+
 # A string on one line. An apostrophe starts none, since it follows a letter.
 _STRING = re.compile(r"""(?<![\w\\])(?:'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+")""")
+_BEFORE_EXPLANATION = ("\n\n", "\n", ". ", ", because ", " because ", ", since ", " since ", ", which ")
+_MARKUP = (("**", "**"), ("`", "`"), ("$$", "$$"), ("$", "$"), ("\\[", "\\]"), ("\\boxed{", "}"))
+_CALLS = (
+    re.compile(r"f\((.*)\)", re.DOTALL),
+    re.compile(r"print\(f\((.*)\)\)", re.DOTALL),
+    re.compile(r"(?:assert )?f\((.*?)\)\s*+==.+", re.DOTALL),
+)
+_CALL_AND_RESULT = re.compile(r"(?:assert )?f\(.*?\)\s*+(?:==?|->)\s*+(.+)", re.DOTALL)
 _DEFINES_F = re.compile(r"^(?:def[ \t]+f\b|f[ \t]*=)", re.MULTILINE)
-_BEFORE_EXPLANATION = ("\n\n", "\n", ". ", ", because ", " because ", ", since ", " since ")
-_WRAPPERS = (("**", "**"), ("`", "`"), ("$", "$"), ("\\boxed{", "}"))
-# A call of f whose result follows, as in `assert f(1) == 2`.
-_CALL_AND_RESULT = re.compile(r"(?:assert )?f\(.*?\)\s*+(?:==?|->|returns)\s*+(.+)", re.DOTALL)
-_CALL = re.compile(r"f\((.*)\)", re.DOTALL)
+# What ends the text before a second choice, and what starts the text after a first.
+_LEADS_TO_CHOICE = re.compile(r"\b(?:or|alternatively)\b[a-z ,]{0,25}\W*+\Z", re.IGNORECASE)
+_OFFERS_A_CHOICE = re.compile(
+    r"\W*+(?:or|alternatively|maybe|perhaps|possibly|(?:but )?it (?:could|might|may))\b", re.IGNORECASE
+)
 
 
-def own_turn(response: str) -> str:
-    """The response, less any turns that it invents after its own."""
-    response = _NEXT_REPLY.split(response, maxsplit=1)[0]
-    answered = response.find("</answer>")
-    question = _NEXT_QUESTION.search(response, answered) if answered >= 0 else None
-    return response[: question.end()].removesuffix("User:") if question else response
+class _Part(NamedTuple):
+    """A labelled part of an answer, with the text since the part before it, and the text that follows."""
 
-
-def tagged_answer(response: str) -> str | None:
-    """What lies in the last answer tags. Some pair of them must directly follow the thinking."""
-    response = own_turn(response)
-    thought = _THOUGHT_THEN_ANSWER.search(response)
-    if not thought or "</answer>" not in response[thought.end() :]:
-        return None
-    before, _, rest = response.rpartition("<answer>")
-    is_only_mentioned = "</answer>" not in rest and "```" not in rest and before.rpartition("\n")[2].strip()
-    if is_only_mentioned:
-        return untagged_answer(response.rpartition("</answer>")[0])
-    return untagged_answer(response)
-
-
-def untagged_answer(response: str) -> str:
-    """What follows the last opening tag, or else the thinking, or else all of the response."""
-    marker = "<answer>" if "<answer>" in response else "</think>"
-    return response.rpartition(marker)[2].partition("</answer>")[0]
-
-
-def labelled(answer: str, label: str) -> list[str]:
-    """The parts of an answer that have this label, in the strictest layout that it uses."""
-    return blocks(answer, label) or _loosely_labelled(answer, label)
+    text: str
+    before: str
+    after: str
 
 
 def last_block(label: str) -> Callable[[str, SelfPlay], str | None]:
     """A reader of the last part of an answer that has this label, or else of the answer as a whole."""
 
     def read(answer: str, _: SelfPlay) -> str | None:
-        found = _last_program(answer) if label == "python" else _last_value(answer.strip(), label)
+        answer = answer.replace("\r\n", "\n").strip()
+        found = _last_program(answer) if label == "python" else _last_value(answer, label)
         return found or None
 
     return read
 
 
+def inputs_in(answer: str) -> list[str]:
+    """A proposal's inputs, in the strictest layout that has any. Outside a fence, data comes first."""
+    if fenced := blocks(answer, "input"):
+        return [without_call(text) for text in fenced]
+    by_layout = [_labelled(answer, "input", layout) for layout in _LAYOUTS]
+    for parts in by_layout:
+        if values := [value for part in parts if (value := _value_in(part.text, "input"))]:
+            return values
+    in_comments_or_tags = by_layout[0] or by_layout[1]
+    return [part.text for part in in_comments_or_tags]
+
+
+def message_in(answer: str) -> str | None:
+    """A proposal's first message."""
+    loose = (part.text for layout in _LAYOUTS for part in _labelled(answer, "message", layout))
+    return next(iter([*blocks(answer, "message"), *loose]), None)
+
+
 def without_call(arguments: str) -> str:
     """The arguments of a call of `f` on data, or else the text as it is."""
-    call = _CALL.fullmatch(arguments)
-    return call[1] if call and sandbox.is_data(None, call[1]) else arguments
+    for pattern in _CALLS:
+        call = pattern.fullmatch(arguments)
+        if call and sandbox.is_data(None, call[1]):
+            return call[1]
+    return arguments
 
 
-def _last_program(answer: str) -> str | None:
+def defines_f(code: str) -> bool:
+    return bool(_DEFINES_F.search(code))
+
+
+def _last_program(answer: str) -> str:
     """The last block that defines `f`, since an example may follow it."""
     found = fenced_blocks(answer)
-    if not found:
-        return answer.strip()
-    return _last_of([block for block in found if _DEFINES_F.search(block.body)] or found)
+    programs = [block.body for block in found if defines_f(block.body)] or [block.body for block in found]
+    return programs[-1] if programs else answer
 
 
-def _last_value(answer: str, label: str) -> str | None:
-    if _is_data(answer):  # A string may hold anything that looks like a label.
+def _last_value(answer: str, label: str) -> str:
+    """The last value in the strictest layout that has one. A hedge gives the whole answer, which is wrong."""
+    if _is_data(answer, label):  # A string may hold anything that looks like a label.
         return answer
     found = fenced_blocks(answer)
-    fenced = [block for block in found if block.label == label]
-    if fenced:
-        return _bare(_last_of(fenced), label)
-    between_tags = answer.rpartition(f"<{label}>")[0].rpartition(f"</{label}>")
-    if between_tags[1] and _ONLY_A_HEDGE.fullmatch(between_tags[2]):
-        return answer
-    parts = _loosely_labelled(answer, label) or _loosely_labelled(answer, "(?:answer|result)")
-    if parts:
-        return _bare(parts[-1], label)
-    return _bare(_last_of(found) if found else answer, label)
+    fenced = _block_parts([block for block in found if block.label == label], found, answer)
+    choices = [fenced] if fenced else [parts for parts in _loose_parts(answer, label, found) if parts]
+    for parts in choices:
+        if value := _value_in(parts[-1].text, label):
+            return answer if _is_hedged(parts) else value
+    # It may be a kind's own sort of answer, such as a name.
+    parts = choices[0]
+    return answer if _is_hedged(parts) else _without_markup(parts[-1].text.removesuffix("."))
 
 
-def _last_of(found: Sequence[FencedBlock]) -> str:
-    """The last block's content, or both if it is offered beside the one before."""
-    last = found[-1]
-    if len(found) > 1 and found[-2].body != last.body and _ONLY_A_HEDGE.fullmatch(last.lead):
-        return f"{found[-2].body}\nor\n{last.body}"
-    return last.body
+def _loose_parts(answer: str, label: str, found: Sequence[FencedBlock]) -> Iterator[list[_Part]]:
+    """The parts that each layout finds, other than a fence with the label. The last is the whole answer."""
+    for name in (label, _OTHER_LABELS):
+        for layout in _LAYOUTS:
+            yield _labelled(answer, name, layout)
+    yield _block_parts(found, found, answer)
+    if label == "output":
+        yield _labelled(answer, label, _RETURNS)
+    yield [_Part(answer, "", "")]
 
 
-def _loosely_labelled(answer: str, label: str) -> list[str]:
-    """The parts that follow the first kind of mark that the answer has."""
-    outside_strings = _STRING.sub(lambda string: "_" * len(string[0]), answer)
-    for mark, end in (
-        (rf"#[ \t]*+{label}(?: \d++)?:", r"\n```|\n#[ \t]*+\w++:"),
-        (rf"<{label}>", f"</{label}>"),
-        (rf"^[ \t*]*+(?:final )?{label}(?: \d++)?\**+:(?:\*\*)?", r"\n[ \t*]*+\w++\**+:"),
-        (rf"\b{label} (?:is|will be|would be)\b:?", r"\Z"),
-    ):
-        parts = [answer[span] for span in _marked(outside_strings, mark, end)]
-        if parts and label == "message":
-            return [part.strip() for part in parts]
-        if any(_HEDGE.search(part) and not _is_data(_leading_value(part)) for part in parts[:-1]):
-            return [answer]
-        if parts:
-            return [_leading_value(part) for part in parts]
-    call = re.search(rf"\b{label}[ \t]*+\(", outside_strings, re.IGNORECASE)
-    inside = answer[call.end() :].rpartition(")")[0] if call else ""
-    return [inside] if _is_data(inside) else []
+def _block_parts(chosen: Sequence[FencedBlock], found: Sequence[FencedBlock], answer: str) -> list[_Part]:
+    """The chosen blocks as parts. Only the answer's last block has text after it that counts."""
+    ending = answer.rpartition("```")[2]
+    return [_Part(block.body.strip(), block.lead, ending if block is found[-1] else "") for block in chosen]
 
 
-def _marked(text: str, mark: str, end: str) -> Iterator[slice]:
-    """Where the text after each `mark` lies, up to an `end` or the next mark."""
-    marks = list(re.finditer(mark, text, re.IGNORECASE | re.MULTILINE))
-    limits = [match.start() for match in marks[1:]] + [len(text)]
-    ending = re.compile(end, re.IGNORECASE)
-    for match, limit in zip(marks, limits, strict=False):
-        ended = ending.search(text, match.end(), limit)
-        yield slice(match.end(), ended.start() if ended else limit)
+def _labelled(answer: str, label: str, layout: _Layout) -> list[_Part]:
+    """The parts that have this label in this layout. A mark inside a string is none."""
+    masked = _STRING.sub(lambda string: "_" * len(string[0]), answer)
+    marks = list(re.finditer(layout.mark.replace("LABEL", label), masked, re.IGNORECASE | re.MULTILINE))
+    ending = re.compile(layout.end.replace("LABEL", label), re.IGNORECASE)
+    limits = [mark.start() for mark in marks[1:]] + [len(answer)]
+    parts = []
+    previous = 0
+    for mark, limit in zip(marks, limits, strict=False):
+        end = ending.search(masked, mark.end(), limit)
+        text = answer[mark.end() : end.start() if end else limit].strip()
+        parts.append(_Part(text, answer[previous : mark.start()], answer[end.end() : limit] if end else ""))
+        previous = mark.end()
+    return parts
 
 
-def _leading_value(text: str) -> str:
-    """The value that starts the text, if only an explanation follows it. Otherwise all of the text."""
-    text = text.strip()
-    if text.startswith("```") and (found := fenced_blocks(text)):
-        return _last_of(found)
-    for value, _, rest in [(text, "", ""), *map(text.partition, _BEFORE_EXPLANATION)]:
-        value = _unwrapped(value.strip().removesuffix("."))
-        if _is_data(without_call(value)) and not _HEDGE.search(rest):
-            return value
-    return text.removesuffix(".")
+def _is_hedged(parts: Sequence[_Part]) -> bool:
+    """Whether the last part is offered as one of two."""
+    last = parts[-1]
+    has_rival = len(parts) > 1 and parts[-2].text != last.text
+    return bool((has_rival and _LEADS_TO_CHOICE.search(last.before)) or _OFFERS_A_CHOICE.match(last.after))
+
+
+def _value_in(text: str, label: str) -> str | None:
+    """The data that starts the text, if no more than an explanation follows it."""
+    for start, _, rest in [(text, "", ""), *map(text.partition, _BEFORE_EXPLANATION)]:
+        value = _bare(start.strip(), label)
+        if _is_data(value, label):
+            offers_another = _OFFERS_A_CHOICE.match(rest) or _is_data(rest.strip().removesuffix("."), label)
+            return None if offers_another else value
+    return None
 
 
 def _bare(text: str, label: str) -> str:
-    """A value without its markup, and without the call that it belongs to."""
-    if _is_data(text):
-        return text
-    text = _unwrapped(text)
+    """A value without its full stop, its markup, its label, or the call that it belongs to."""
+    if _is_data(text.removesuffix("."), label):
+        return text.removesuffix(".")
+    text = _without_markup(text.removesuffix("."))
+    text = re.sub(rf"^{label} ?[:=]\s*+", "", text, flags=re.IGNORECASE)
     if label == "input":
         return without_call(text)
     call = _CALL_AND_RESULT.fullmatch(text)
     return call[1] if call else text
 
 
-def _unwrapped(text: str) -> str:
-    for opening, closing in _WRAPPERS:
-        if text.startswith(opening) and text.endswith(closing):
+def _without_markup(text: str) -> str:
+    for opening, closing in _MARKUP:
+        if text.startswith(opening) and text.endswith(closing) and not text.startswith("```"):
             text = text.removeprefix(opening).removesuffix(closing).strip()
     return text
 
 
-def _is_data(text: str) -> bool:
-    """Whether the text is one or more values, and not only a comment."""
-    arguments = sandbox.read_arguments(None, text)
-    if arguments is None or _CALL.fullmatch(text) or {"input", "output"} & set(arguments.classes):
+def _is_data(text: str, label: str) -> bool:
+    """Whether the text is one or more values, and not only a comment. An input may call any class."""
+    arguments = sandbox.read_arguments(None if label == "input" else "", text)
+    if arguments is None or {"f", "print", "input"} & set(arguments.classes):
         return False
-    return bool(arguments.positional or arguments.keywords)
+    return bool(arguments.positional or (label == "input" and arguments.keywords))

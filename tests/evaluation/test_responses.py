@@ -71,12 +71,15 @@ async def test_math_with_one_answer(misgraded):
         "The answer is 58, since 2 times 29 gives that.",
         "**Step 2:** We get **58** after 2 steps.",
         "<answer>Answer: 58 apples</answer>",
+        r"So the count equals \frac{116}{2} in all.",
     ]
     wrong = [
         r"\boxed{58}</think>I cannot tell.",
         r"\boxed{57} or \boxed{58}",
         "The answer is 57 or 58.",
         "It is 57 or 58.",
+        r"\boxed{57} or maybe \boxed{58}",
+        r"The answer is 58\sqrt{3} meters.",
     ]
     assert await misgraded("math500", {"problem": "?", "answer": "58"}, right, wrong) == []
 
@@ -101,6 +104,10 @@ async def test_functions(misgraded):
         f"Here it is.\nTABLE = [k * (k + 1) // 2 for k in range(2000)]\n{function}\n\nNote: it's fast\nDone",
         fenced("def tri(n):\n    return sum(range(n + 1))\nassert tri(1) == 0\nimport sys\nsys.exit(1)"),
         fenced("return sum(range(n + 1))"),
+        "def tri(n): return sum(range(n + 1))\n\nThat is:\n```python\ndef tri(n): ...\n```",
+        fenced(
+            "from dataclasses import *\n@dataclass\nclass A: n: 'int'\ndef tri(n): return n * (n + 1) // 2"
+        ),
         fenced("  total = sum(range(n + 1))\n  return total") + "\nFor example:\n```python\ntri(3)\n```",
         "<answer>\n    return sum(range(n + 1))\nThat is all.</answer>",
         fenced("class N(int): pass\ndef tri(n): return N(sum(range(n + 1)))"),
@@ -126,7 +133,12 @@ async def test_predicted_outputs_and_inputs(misgraded):
     row = {"id": "p", "code": "def f(x):\n    return [x == 7, 1]", "input": "7", "output": "[True, 1]"}
     outputs = [ALWAYS_EQUAL, f"[{ALWAYS_EQUAL}, 1]", "f( 7 )", "[True, 1] or [9]", "[9] if 0 else 1 or True"]
     wrong = [fenced(f"assert f(7) == {output}") for output in outputs]
-    assert await misgraded("cruxeval-o", row, [fenced("assert f(7) == [True, 1]")], wrong) == []
+    right = [
+        fenced("assert f(7) == [True, 1], 'please assert this'"),
+        "```python\nx == 7\n```\nSo **assert f(7) == [True, 1]**.",
+        "[ANSWER]assert f(7) == [True, 1][/ANSWER]",
+    ]
+    assert await misgraded("cruxeval-o", row, right, wrong) == []
     calls = [
         f"f({ALWAYS_EQUAL})",
         "f(0) or True",
@@ -150,6 +162,7 @@ async def test_programs_have_real_streams(misgraded, files):
         fenced(
             "import os, sys\nprint(sum(map(int, os.read(sys.stdin.fileno(), os.fstat(0).st_size).split())))"
         ),
+        f"```\nprint({total})\n```\n```bash\nrun < stdin\n```\n```\ninput = sys.stdin.readline\n```",
         f"<answer>\nanswer = {total}\nprint(answer)\n\nThis reads one line.</answer>",
     ]
     settings = Settings(namespaces=files, landlock=files)

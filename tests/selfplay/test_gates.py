@@ -108,6 +108,7 @@ def test_under_landlock_alone_a_task_sees_no_path_and_modules_still_load(tmp_pat
     [
         ("", ["1", "2", "1", "3"], True),
         ("", ["1", "'a'", "0x1", '"a"'], False),
+        ("", ["1", "2", "3", "4, 5"], False),
         ("", ["0 + 1", "2", "1", "2"], False),
         ("", ["1", "2", "3", "f(4)"], False),
         ("class Box(int): pass", ["1", "2", "3", "Box(4)"], False),
@@ -117,7 +118,7 @@ def test_under_landlock_alone_a_task_sees_no_path_and_modules_still_load(tmp_pat
 )
 def test_induction_inputs_are_the_same_to_any_function_and_not_all_shown(program, inputs, valid):
     answer = "def f(y): return y * 2"
-    line = {"kind": "induction", "program": f"{program}\ndef f(x): return x * 2", "inputs": inputs}
+    line = {"kind": "induction", "program": f"{program}\ndef f(x, *_): return x * 2", "inputs": inputs}
     [result] = azr.check([line | {"answer": answer}])
     assert (result.valid, result.correct) == (valid, valid or None)
 

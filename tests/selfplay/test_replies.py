@@ -39,6 +39,11 @@ LAYOUTS = [
     "The {label} is `{value}`. That follows from the trace.",
     "The {label} is:\n```python\n{value}\n```",
     "The answer is {value}",
+    "```python\n{value}\n```\nThe {label} is a list.",
+    "The {label} is as follows:\n```\n{value}\n```",
+    "The {label} of `f` is `{value}`, which is 0 or 1.",
+    "```{label}\n{Label}: {value}\n```",
+    "\\[ \\boxed{{{value}}} \\]",
 ]
 HEDGES = [
     "The {label} is 0 or {value}.",
@@ -47,6 +52,10 @@ HEDGES = [
     "```{label}\n0\n```\nor\n```{label}\n{value}\n```",
     "<{label}>0</{label}> or <{label}>{value}</{label}>",
     "`{value}` or `0`",
+    "The {label} is {value}. It could also be 0.",
+    "The {label} is {value}\n0",
+    "```{label}\n{value}\n```\nor possibly 0",
+    "```\n0\n```\nor it could be\n```\n{value}\n```",
 ]
 
 
@@ -82,6 +91,7 @@ def test_a_call_around_an_answer_is_dropped():
         ("</think><answer>1</answer> User: Use <answer>2</answer>", "1"),
         ("Like </think><answer>1</answer>, so: </think> <answer>2</answer>", "2"),
         ("User: wants one.</think><answer>1</answer>", "1"),
+        ("</think><answer>1</answer> I used <answer> </answer> tags.", "1"),
         ("No idea.\nAssistant: <think></think><answer>1</answer>", None),
     ],
 )
@@ -102,6 +112,8 @@ def test_a_solvers_program_is_the_block_that_defines_f_and_is_never_renamed():
         f"```input\n{ARGUMENTS}\n``````py\n{PROGRAM}```",
         f"```python\n{PROGRAM}\n# Input: {ARGUMENTS}\n```",
         f"```python\n{PROGRAM}\n```\n# Input: {ARGUMENTS}\n# Output: 0",
+        f"```python\n# Input: a number and a text\n{PROGRAM}\n```\n# Input: {ARGUMENTS}\nA stack or a queue?",
+        "```\ndef go(a, b): return [a + len('go('), b.upper()]\n```input 3, 'x'```",
         f"```python\n{PROGRAM}\n```\n<input>{ARGUMENTS}</input>",
         f"```python\n{PROGRAM}\n```\n```python\nf({ARGUMENTS})\n```",
         "```\ndef up(b): return b.upper()\ndef go(a, b): return [a * 2, up(b)]\n```\nInput: go(3, 'x')",

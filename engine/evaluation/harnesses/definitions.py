@@ -4,6 +4,8 @@ import ast
 import signal
 from typing import Any
 
+from engine.evaluation.harnesses.surroundings import new_module
+
 LOADING_SECONDS = 10
 DEFINITIONS = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
@@ -15,7 +17,7 @@ def load(program: str) -> dict[str, Any]:
     """
     tree = ast.parse(program)
     tree.body = [node if isinstance(node, DEFINITIONS) else forgiven(node) for node in tree.body]
-    scope: dict[str, Any] = {"__name__": "solution"}
+    scope = new_module("solution")
     signal.signal(signal.SIGPROF, give_up_on_statement)
     signal.setitimer(signal.ITIMER_PROF, LOADING_SECONDS, LOADING_SECONDS)
     exec(compile(ast.fix_missing_locations(tree), "<program>", "exec"), scope)

@@ -16,10 +16,10 @@ def f(arguments: str) -> bool:
     tree = ast.parse(answer.strip(), mode="eval")
     match tree.body:
         case ast.Call(func=ast.Name(id=name)) as call if is_call and name == function:
-            call.func = ast.parse("lambda *given, **named: (given, named)", mode="eval").body
-            given, named = eval(compile(tree, "<answer>", "eval"), for_answer)
-            require_plain((given, named))
-            result = scope[function](*given, **named)
+            call.func = ast.parse("lambda *positional, **keywords: (positional, keywords)", mode="eval").body
+            positional, keywords = eval(compile(tree, "<answer>", "eval"), for_answer)
+            require_plain((positional, keywords))
+            result = scope[function](*positional, **keywords)
         case expression if not is_call and not isinstance(expression, ast.BoolOp):
             result = eval(compile(tree, "<answer>", "eval"), for_answer)
         case _:

@@ -9,7 +9,7 @@ import stat
 import sys
 from typing import Any
 
-from engine.evaluation.harnesses.surroundings import imitate_plain_python
+from engine.evaluation.harnesses.surroundings import imitate_plain_python, new_module
 
 MAX_INT_DIGITS = 50_000
 STDIN = 0
@@ -23,7 +23,7 @@ def f(arguments: str) -> str:
     connect_streams()
     test_input = sys.stdin.read() if method else ""
 
-    scope: dict[str, Any] = {"__name__": "solution" if method else "__main__"}
+    scope = new_module("solution" if method else "__main__")
     exec(prelude, scope)
     scope["open"] = open_stream
     scope["exit"] = sys.exit

@@ -3,7 +3,9 @@
 import concurrent.futures
 import contextlib
 import resource
+import sys
 import threading
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +23,12 @@ def imitate_plain_python() -> None:
     limits: Any = resource
     limits.getrlimit = lambda _: (resource.RLIM_INFINITY, resource.RLIM_INFINITY)
     limits.setrlimit = lambda *_: None
+
+
+def new_module(name: str) -> dict[str, Any]:
+    """The scope of a new module, which can be looked up by its name, as dataclasses does."""
+    sys.modules[name] = types.ModuleType(name)
+    return vars(sys.modules[name])
 
 
 def run_in_place(thread: threading.Thread) -> None:

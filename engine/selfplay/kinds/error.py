@@ -10,8 +10,8 @@ from engine.selfplay.task import IDENTITY, Kind, Task
 
 _NONE = "NoError"
 # A class's name, perhaps after its module, or as Python prints the class.
-_NAMED = re.compile(r"""[\s'"`*]*+(?:<class ')?(?:\w++\.(?=\w))*+(\w++)""")
-_EXCEPTION = re.compile(r"\b(?:\w+Error|[A-Z]\w*Exception|StopIteration)\b", re.IGNORECASE)
+_FIRST_NAME = re.compile(r"""[\s'"`*]*+(?:<class ')?(?:\w++\.(?=\w))*+(\w++)""")
+_EXCEPTION = re.compile(r"\b(?:\w+Error|\w+Exception|StopIteration)\b", re.IGNORECASE)
 _GOAL = (
     "For this puzzle the call may raise an exception instead of returning, but not by `raise` or `assert`. "
     f"A solver will see both, and must name the exception, or say {_NONE}, without running anything."
@@ -46,13 +46,12 @@ async def _run(judge: Judge, proposal: Task) -> tuple[str, ...]:
 
 
 async def _grade(judge: Judge, task: Task, answer: str) -> bool:
-    """The answer starts with the name, and goes on to no other, unless in the exception's message."""
-    named = _NAMED.match(answer)
-    if not named:
-        return False
-    remarks = answer[named.end() :].partition(":")[0]
-    names = [named[1], *_EXCEPTION.findall(remarks)]
-    return all(name.lower() == task.outputs[0].lower() for name in names)
+    """The answer starts with the name or mentions it, and names no other outside a message."""
+    statement, _, message = answer.partition(":")
+    names = _EXCEPTION.findall(answer if message.split()[:1] == ["or"] else statement)
+    if not names and (first := _FIRST_NAME.match(answer)):
+        names = [first[1]]
+    return {name.lower() for name in names} == {task.outputs[0].lower()}
 
 
 ERROR = Kind(

@@ -4,7 +4,7 @@ from engine.config import SelfPlay
 from engine.selfplay.judge import Judge
 from engine.selfplay.kinds.triplet import CALL
 from engine.selfplay.prompts import Form, last_block
-from engine.selfplay.replies import labelled, without_call
+from engine.selfplay.replies import inputs_in, message_in
 from engine.selfplay.task import IDENTITY, Kind, Task
 
 _PROPOSE_REASONING = """\
@@ -64,12 +64,12 @@ def f("""
 
 def _read_blocks(answer: str, settings: SelfPlay) -> Task | None:
     """The last of the inputs, and the first message."""
-    inputs = [without_call(text) for text in labelled(answer, "input")]
-    messages = labelled(answer, "message")
+    inputs = inputs_in(answer)
+    message = message_in(answer)
     count = settings.induction_inputs
-    if not messages or len(inputs) < count:
+    if message is None or len(inputs) < count:
         return None
-    return Task(program="", inputs=tuple(inputs[-count:]), message=messages[0])
+    return Task(program="", inputs=tuple(inputs[-count:]), message=message)
 
 
 def _read_script(text: str, settings: SelfPlay) -> Task | None:
@@ -87,7 +87,10 @@ def _read_function(text: str, _: SelfPlay) -> str | None:
 
 
 def _accepts(judge: Judge, proposal: Task) -> bool:
-    """Each input must mean the same to any function, and some hidden one must not also be shown."""
+    """Each input must mean the same to any function.
+
+    Some hidden one must not also be shown, and none may have a number of arguments that is never shown.
+    """
     values = []
     for text in proposal.inputs:
         positional = judge.plain_values(proposal.program, text)
@@ -95,7 +98,9 @@ def _accepts(judge: Judge, proposal: Task) -> bool:
             return False
         values.append(positional)
     shown = values[: len(values) // 2]
-    return any(hidden not in shown for hidden in values[len(shown) :])
+    hidden = values[len(shown) :]
+    counts_are_shown = set(map(len, hidden)) <= set(map(len, shown))
+    return counts_are_shown and any(arguments not in shown for arguments in hidden)
 
 
 async def _grade(judge: Judge, task: Task, answer: str) -> bool:

@@ -6,7 +6,7 @@ from engine.config import SelfPlay, Style
 from engine.selfplay.fences import fenced_blocks
 from engine.selfplay.programs import with_entry_point, with_values
 from engine.selfplay.prompts import Form
-from engine.selfplay.replies import labelled, without_call
+from engine.selfplay.replies import defines_f, inputs_in, without_call
 from engine.selfplay.task import Task
 
 _REASONING = """\
@@ -73,8 +73,8 @@ def proposer_forms(goal: str) -> dict[Style, Form[Task]]:
 def _read_blocks(answer: str, _: SelfPlay) -> Task | None:
     """The first block of code, and the first input. Of two blocks with no such label, that is the second."""
     found = [block.body for block in fenced_blocks(answer) if block.label not in ("input", "output")]
-    programs = [body for body in found if _DEFINITION.search(body)] or found
-    inputs = labelled(answer, "input")
+    programs = [*filter(defines_f, found)] or [*filter(_DEFINITION.search, found)] or found
+    inputs = inputs_in(answer)
     if not inputs and len(found) == 2 and programs == found[:1]:
         inputs = found[1:]
     if not programs or not inputs:
