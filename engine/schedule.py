@@ -209,6 +209,10 @@ class Schedule:
             state = self._open.pop(step)
             fresh_mismatch = _on_policy_mismatch(step, state.batches, published.update)
             require_agreement(self.config, step, fresh_mismatch)
+            if weights.check:  # After a stop no sampler sees a version, so one that gives NaN is caught here.
+                require_agreement(
+                    self.config, weights.version, weights.check.mismatch(weights.check.logprobs)
+                )
             async with until(self.stop):
                 await self._time_the_load(weights.version)
             start = self._samplers_time()

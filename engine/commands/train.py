@@ -101,11 +101,11 @@ def _go_back_to_checkpoint(directory: RunDir) -> list[Path]:
 
 
 def _run(
-    setup: RunSetup, directory: RunDir, start: _Opening, verbose: bool, stop: threading.Event | None
+    setup: RunSetup, directory: RunDir, opening: _Opening, verbose: bool, stop: threading.Event | None
 ) -> None:
     """Trains in a prepared directory."""
     config = setup.config
-    path = start.path
+    path = opening.path
     activity = Activity()
     stopping = Stopping(path)
     metrics = Metrics(
@@ -122,7 +122,7 @@ def _run(
             config, directory.path, metrics, first_step=directory.version, verbose=verbose
         ) as monitor,
     ):
-        _announce(setup, directory, start, monitor)
+        _announce(setup, directory, opening, monitor)
         training = Training(
             setup=setup,
             directory=directory,
@@ -159,11 +159,11 @@ def _run(
             log.info("run finished", model=str(path / "model"))
 
 
-def _announce(setup: RunSetup, directory: RunDir, start: _Opening, monitor: Monitor) -> None:
+def _announce(setup: RunSetup, directory: RunDir, opening: _Opening, monitor: Monitor) -> None:
     config = setup.config
     log.info(
         "run started",
-        directory=str(start.path),
+        directory=str(opening.path),
         model=config.model,
         precision=config.dtype,
         placement=config.placement,
@@ -180,7 +180,7 @@ def _announce(setup: RunSetup, directory: RunDir, start: _Opening, monitor: Moni
         log.warning("the built-in sampler is far slower on GPUs", sglang=finding)
     if origin := Run(directory.path).origin:
         log.info("started from", run=origin.run, steps=origin.steps)
-    if start.changes:
-        log.info("settings changed", **start.changes)
-    for folder in start.damaged:
+    if opening.changes:
+        log.info("changed", **opening.changes)
+    for folder in opening.damaged:
         log.warning("a damaged checkpoint was set aside", folder=str(folder))

@@ -91,7 +91,7 @@ async def _start_launcher(children: Children, setup: LearnerSetup, devices: Devi
 
 async def _start_ranks(children: Children, setup: LearnerSetup, devices: Devices, address: str) -> None:
     count = setup.config.learner.ranks or 1
-    rendezvous = f"file://{setup.scratch or setup.snapshots}/ranks-{secrets.token_hex(4)}"
+    rendezvous = f"file://{setup.snapshots}/ranks-{secrets.token_hex(4)}"
     for rank in range(count):
         env = devices.env() | allocator_env()
         env |= {

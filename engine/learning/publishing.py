@@ -108,15 +108,21 @@ class Publisher:
             errors = [error for error in self._from_all(self._write_part(part, folder)) if error]
             if not errors:
                 break
-            if made:
-                shutil.rmtree(made, ignore_errors=True)
-                del self._parents[0]
-                if not self._parents:
-                    raise AzrError(f"Cannot write version {version} in {made.parent}: {errors[0]}")
+            if dist.get_rank() == 0:
+                self._give_up_on(folder, errors[0])
         fingerprints = dict(ChainMap(*self._from_all(_fingerprints(part))))
         self._report(
             Published(Weights(version, str(folder), fingerprints, self._files.adapter, check), update)
         )
+
+    def _give_up_on(self, folder: Path, error: str) -> None:
+        """Removes a version that could not be written. Unless its place was only renamed, that is full."""
+        parent = self._parents[0].path
+        shutil.rmtree(parent / folder.name, ignore_errors=True)
+        if parent == folder.parent:
+            del self._parents[0]
+        if not self._parents:
+            raise AzrError(f"Cannot write {folder}: {error}")
 
     def _write_part(self, part: dict[str, Tensor], folder: Path) -> str | None:
         """Writes this rank's part, if it has one, and returns what went wrong."""

@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from statistics import fmean
-from typing import Any, Self, TextIO, cast
+from typing import Self, TextIO, cast
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
@@ -15,33 +15,12 @@ from rich.text import Text
 
 from engine.evaluation.result import SuiteScore
 from engine.monitor.lines import gain_line, printable, step_line
+from engine.monitor.output import Output
 from engine.store.records import StepSummary
 from engine.support.activity import Activity
 from engine.support.log import Event
 
 _RECENT_STEPS = 10  # whose pace the time left is reckoned from
-
-
-class _Output:
-    """A stream that notes when its reader has gone, as after `| head`, and drops what is written then."""
-
-    def __init__(self, stream: TextIO) -> None:
-        self.is_broken = False
-        self._stream = stream
-
-    def write(self, text: str) -> None:
-        try:
-            if not self.is_broken:
-                self._stream.write(text)
-                self._stream.flush()
-        except OSError:
-            self.is_broken = True
-
-    def flush(self) -> None:
-        """Does nothing, since each write is flushed."""
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)
 
 
 class Terminal:
@@ -53,7 +32,7 @@ class Terminal:
         self._start = time.monotonic()
         self._recent: deque[StepSummary] = deque(maxlen=_RECENT_STEPS)
         self._last_step_time = self._start
-        self._output = _Output(sys.stdout)
+        self._output = Output(sys.stdout)
         self._console = Console(
             file=cast(TextIO, self._output), markup=False, highlight=False, emoji=False, quiet=quiet
         )
@@ -63,12 +42,14 @@ class Terminal:
         )
 
     def __enter__(self) -> Self:
+        self._output.start()
         if self._is_live:
             self._live.start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._live.stop()
+        self._output.finish()
 
     @property
     def is_closed(self) -> bool:

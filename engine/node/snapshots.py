@@ -43,16 +43,15 @@ class Snapshots:
         """The learner goes over to `scratch` once `folder` is full."""
         self.folder = folder
         self._scratch = scratch
-        self._has_overflowed = False
+        self.in_use = folder
         self.in_service: Weights | None = None
 
     async def now_serving(self, weights: Weights) -> None:
         """Deletes the version that was in service."""
         previous = self.in_service
         self.in_service = weights
-        overflows = self.folder != self._scratch and Path(weights.folder).parent != self.folder
-        if overflows and not self._has_overflowed:
-            self._has_overflowed = True
+        if self.in_use != self._scratch and Path(weights.folder).parent != self.folder:
+            self.in_use = self._scratch
             log.warning(
                 "shared memory is full, so weights now go through the disk", folder=str(_SHARED_MEMORY)
             )

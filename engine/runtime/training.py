@@ -62,7 +62,7 @@ class Training:
             self.setup.node.placement,
             self.setup.node.memory.sampler,
             logs=self.directory.logs,
-            scratch=self.directory.scratch,
+            scratch=self.snapshots.folder,
             activity=self.activity,
             restarts=self.restarts,
         )
@@ -103,11 +103,12 @@ class Training:
         """Stops a stalled run with a checkpoint, unless it is the learner that is stuck."""
         patience = self.setup.config.stall_seconds
         try:
-            await self.activity.watch_for_stall(patience)
-        except AzrError as stall:
-            if self.activity.busy["learner"].inside or self.stopping.event.is_set():
+            async with until(self.stopping.event):
+                await self.activity.watch_for_stall(patience)
+        except* AzrError as stalls:
+            if self.activity.busy["learner"].inside:
                 raise
-            self.stopping.fail(stall)
+            self.stopping.fail(first(stalls))
         await self.activity.watch_for_stall(max(patience, _LEAST_SECONDS_TO_SAVE))
 
     async def _attempt(self, game: Game, sampler: Sampler) -> None:
@@ -169,7 +170,7 @@ class Training:
         checkpoints = self.directory.checkpoints
         resume = checkpoints.path(version) if version else None
         setup = self.setup.for_learner(
-            self.snapshots.folder, self.directory.scratch, checkpoints.folder, version, resume
+            self.snapshots.in_use, self.directory.scratch, checkpoints.folder, version, resume
         )
         devices = self.setup.node.placement.learner
         return open_learner(setup, devices, self.directory.logs, self.activity.busy["learner"])
@@ -201,7 +202,7 @@ class Training:
                 await trio.to_thread.run_sync(self.directory.checkpoints.commit, saved, keep)
             except (AzrError, OSError) as error:
                 failure = error
-                self.stopping.fail(error)  # The learner tries once more as it stops.
+                self.stopping.fail(error)  # If its own write failed, the learner tries again as it stops.
                 continue
             failure = None
             self.restarts.renew()

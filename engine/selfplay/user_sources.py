@@ -42,6 +42,7 @@ def sources_of(plugins: Sequence[str]) -> dict[str, UserSource]:
             text = importlib.util.decode_source(Path(spec.origin).read_bytes())
             sources[module] = UserSource(spec.origin, text)
             waiting += _imports(text, spec.parent or "")
+            waiting += filter(None, [spec.parent])
     return sources
 
 

@@ -1,9 +1,11 @@
 """Which settings may change when a run resumes: those that leave its records and its objective the same."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
+from pathlib import Path
 
 from engine.config_file import defaults
+from engine.store.inputs import FOLDER, is_of_model
 
 _FREE = (
     *("steps", "max_lag", "device", "placement", "precision", "stall_seconds", "max_restarts"),
@@ -36,3 +38,15 @@ def obstacles(
         for key, value in changed.items()
         if not any(fnmatchcase(key, pattern) for pattern in free)
     ]
+
+
+def refusal(run: Path, settings: Sequence[str], files: Mapping[str, str]) -> str:
+    """A message from the sentences on each setting and each file that is in the way."""
+    sentences = [f"{run} would become another run.", *settings, *files.values()]
+    if settings:
+        sentences.append(f"`azr train {run}` resumes it with its own settings.")
+    if files:
+        sentences.append(f"{run / FOLDER} has the files that it used.")
+    if not all(map(is_of_model, files)):
+        sentences.append("To go on with your files as they are now, add --accept-changes.")
+    return " ".join([*sentences, "Or choose another --run-dir."])

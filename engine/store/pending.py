@@ -28,10 +28,12 @@ def create(run: Path) -> None:
 def attach(database: sqlite3.Connection, run: Path) -> bool:
     """Attaches the pending database, and says whether there is one."""
     file = run.resolve() / NAME
+    if not file.exists():
+        return False
     try:
         database.execute("ATTACH ? AS pending", [f"{file.as_uri()}?mode=rw"])
     except sqlite3.OperationalError as error:
-        if error.sqlite_errorcode == sqlite3.SQLITE_CANTOPEN and not file.exists():
+        if error.sqlite_errorcode == sqlite3.SQLITE_CANTOPEN and not file.exists():  # Just merged.
             return False
         raise
     return True

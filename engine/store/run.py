@@ -60,7 +60,9 @@ class Run:
         latest = max(checkpoints.versions(), default=0)
         if not checkpoints.has_model():
             return False
-        if checkpoints.model_version() is None:
+        if (
+            checkpoints.model_version() is None
+        ):  # as in format 1, where only later steps hint at later weights
             return not self.steps(step=f"{latest}:", limit=1)
         return checkpoints.model_version() == latest
 

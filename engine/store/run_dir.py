@@ -44,6 +44,7 @@ class RunDir:
         self._config = config
         self._text_from = SEEDING  # Steps before it are known to have lost their text.
         self._is_held_up = False
+        self._is_closed = False
         if not self.version and self.checkpoints.has_model():
             raise AzrError(
                 f"{path} has a trained model but no checkpoint to resume. Choose another --run-dir."
@@ -55,6 +56,8 @@ class RunDir:
     @property
     def path(self) -> Path:
         """Where the run is now, even if it has been renamed."""
+        if self._is_closed:  # An event loop that was given up on must not write without the lock.
+            raise AzrError(f"{self._named} is no longer open for training.")
         return self._folder.path
 
     @property
@@ -87,31 +90,26 @@ class RunDir:
         return bool(database.select(self.path, "SELECT 1 FROM steps LIMIT 1"))
 
     def admit(self, inputs: RunInputs, accept_changes: bool) -> dict[str, object]:
-        """Raises unless this is the same run, and returns the settings and the files that have changed.
+        """Takes on the config and the inputs, and returns what has changed.
 
-        A run that has not begun may become any other. `accept_changes` lets the user's own files differ.
+        A run that has begun must stay the same one, but `accept_changes` lets the user's own files differ.
+        One that has not may become any other, and then starts afresh.
         """
         kept = KeptInputs(self.path)
         stored = database.read_settings(self.path)
         settings = compatibility.changed_settings(stored, values(self._config))
         obstacles = compatibility.obstacles(stored, settings, kept.exists())
         files = kept.differences(inputs.files)
-        if not self.has_begun():
-            if obstacles or files:
-                self.start_afresh()
-            return {}
-        refused = [name for name in files if is_of_model(name) or not accept_changes]
-        if obstacles or refused:
-            advice = [f"`azr train {self._named}` resumes it with its own settings."] if obstacles else []
-            if refused:
-                advice.append(f"{self._named / kept.folder.name} has the files that it used.")
-            if not all(map(is_of_model, refused)):
-                advice.append("To go on with your files as they are now, add --accept-changes.")
-            sentences = [*obstacles, *(files[name] for name in refused), *advice]
-            raise AzrError(
-                f"{self._named} would become another run. {' '.join(sentences)} Or choose another --run-dir."
-            )
-        return settings | dict.fromkeys(files, "changed")
+        if self.has_begun():
+            refused = {name: text for name, text in files.items() if is_of_model(name) or not accept_changes}
+            if obstacles or refused:
+                raise AzrError(compatibility.refusal(self._named, obstacles, refused))
+            return settings | dict.fromkeys(files, "changed")
+        if any(map(is_of_model, files)):  # What it took from another run was for the other model.
+            shutil.rmtree(self.start, ignore_errors=True)
+        if obstacles or files:
+            self.start_afresh()
+        return {}
 
     def start_afresh(self) -> None:
         """Drops all that a run has before its first step."""
@@ -182,6 +180,12 @@ class RunDir:
     def has_evaluation(self, version: int) -> bool:
         return bool(database.select(self.path, "SELECT 1 FROM evaluations WHERE step = ?", version - 1))
 
+    def close(self) -> None:
+        with suppress(AzrError):  # It must not hide why the run ended.
+            shutil.rmtree(self.scratch, ignore_errors=True)
+            database.catch_up(self.path)
+        self._is_closed = True
+
     def _require_all_steps(self) -> None:
         """Refuses a database that lacks some of the checkpoint's steps, which its buffers come from."""
         [row] = database.select(self.path, "SELECT count(*) AS steps FROM steps WHERE step < ?", self.version)
@@ -238,6 +242,4 @@ def lock_run(path: Path, config: Config) -> Iterator[RunDir]:
         try:
             yield directory
         finally:
-            with suppress(AzrError):  # It must not hide why the run ended.
-                shutil.rmtree(directory.scratch, ignore_errors=True)
-                database.catch_up(directory.path)
+            directory.close()

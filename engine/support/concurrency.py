@@ -63,7 +63,7 @@ def on_failure(handle: Callable[[BaseException], None]) -> Iterator[None]:
     """Gives `handle` the error that ends the block, in place of raising it."""
     try:
         yield
-    except* Exception as failures:
+    except* (Exception, SystemExit) as failures:
         handle(first(failures))
 
 

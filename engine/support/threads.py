@@ -8,9 +8,10 @@ import math
 import sys
 import threading
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future, wait
-from queue import SimpleQueue
-from typing import TypeVar
+from concurrent.futures import Future
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import Generic, TypeVar
 
 import trio
 
@@ -48,58 +49,80 @@ def run_in_thread(
     A plug-in may block the loop. So the caller gives up on one that stands still for `patience` seconds, or
     that goes on for long after a second Ctrl-C.
     """
-    interruptions: SimpleQueue[BaseException] = SimpleQueue()
-    outcome: Future[T] = Future()
-    heartbeat = threading.Event()
-
-    async def relay_interruptions() -> None:
-        while True:
-            await trio.sleep(POLL_SECONDS)
-            heartbeat.set()
-            while not interruptions.empty():
-                on_interrupt(interruptions.get())
-
-    async def host() -> T:
-        async with background(relay_interruptions):
-            result = await work()
-        return result
-
-    def run() -> None:
-        try:
-            outcome.set_result(trio.run(host))
-        except BaseException as failure:
-            error = first(failure)
-            if isinstance(error, SystemExit):  # from a plug-in, and the caller must not take it for success
-                error = RuntimeError(f"it called exit({error.code!r})").with_traceback(error.__traceback__)
-            outcome.set_exception(error)
-
-    thread = threading.Thread(target=contextvars.copy_context().run, args=(run,), name="azr", daemon=True)
-    thread.start()
+    loop = _LoopThread(work, on_interrupt)
     interruption = None
     # Waits are counted, and not timed, so that a process that was suspended is not taken for a stuck one.
     silent_seconds = 0
     seconds_left = math.inf
-    while not outcome.done():
-        if seconds_left <= 0 and interruption:
+    while not loop.outcome.done():
+        if interruption and seconds_left <= 0:
+            loop.is_abandoned = True
             raise interruption
         if silent_seconds >= max(patience, _LEAST_PATIENCE):
-            raise AzrError(f"{_place_of(thread)} has blocked the engine for {silent_seconds} s.")
+            loop.is_abandoned = True
+            raise AzrError(f"{loop.place()} has blocked the engine for {silent_seconds} s.")
         try:
-            heartbeat.clear()
-            wait([outcome], timeout=1)
-            silent_seconds = 0 if heartbeat.is_set() else silent_seconds + 1
+            silent_seconds = 0 if loop.beats_within(seconds=1) else silent_seconds + 1
             seconds_left -= 1
         except BaseException as raised:
             if interruption and cause_of(raised) == "SIGINT":
                 seconds_left = min(seconds_left, _SECONDS_AFTER_SECOND_CTRL_C)
             interruption = interruption or raised
-            interruptions.put(raised)
-    failure = outcome.exception()
+            loop.interruptions.put(raised)
+    failure = loop.outcome.exception()
     if interruption and (failure is None or isinstance(failure, Interrupted)):
         raise interruption from failure
-    return outcome.result()
+    return loop.outcome.result()
 
 
-def _place_of(thread: threading.Thread) -> str:
-    frame = sys._current_frames()[thread.ident or 0]
-    return f"{frame.f_code.co_filename}, line {frame.f_lineno}, in {frame.f_code.co_name},"
+class _LoopThread(Generic[T]):
+    """The thread that runs the work, and what passes between it and the caller."""
+
+    def __init__(
+        self, work: Callable[[], Awaitable[T]], on_interrupt: Callable[[BaseException], None]
+    ) -> None:
+        self.interruptions: SimpleQueue[BaseException] = SimpleQueue()
+        self.outcome: Future[T] = Future()
+        self.is_abandoned = False  # If it ever gets going again, the work is cancelled.
+        self._work = work
+        self._on_interrupt = on_interrupt
+        self._beats = 0
+        self._ended: SimpleQueue[None] = SimpleQueue()  # Unlike an Event's, its wait is safe to interrupt.
+        run = contextvars.copy_context().run
+        self._thread = threading.Thread(target=run, args=(self._run,), name="azr", daemon=True)
+        self._thread.start()
+
+    def beats_within(self, seconds: float) -> bool:
+        """Waits so long, or until the work ends, and says whether the loop has run meanwhile."""
+        before = self._beats
+        with suppress(Empty):
+            self._ended.get(timeout=seconds)
+        return self._beats > before
+
+    def place(self) -> str:
+        """The line that it is running."""
+        frame = sys._current_frames()[self._thread.ident or 0]
+        return f"{frame.f_code.co_filename}, line {frame.f_lineno}, in {frame.f_code.co_name},"
+
+    def _run(self) -> None:
+        try:
+            self.outcome.set_result(trio.run(self._host))
+        except BaseException as failure:
+            error = first(failure)
+            if isinstance(error, SystemExit):  # from a plug-in, and the caller must not take it for success
+                error = RuntimeError(f"it called exit({error.code!r})").with_traceback(error.__traceback__)
+            self.outcome.set_exception(error)
+        self._ended.put(None)
+
+    async def _host(self) -> T:
+        async with background(self._heed_caller):
+            result = await self._work()
+        return result
+
+    async def _heed_caller(self) -> None:
+        while not self.is_abandoned:
+            self._beats += 1
+            while not self.interruptions.empty():
+                self._on_interrupt(self.interruptions.get())
+            await trio.sleep(POLL_SECONDS)
+        raise Interrupted("The caller has given up on this work.")

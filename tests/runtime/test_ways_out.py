@@ -122,6 +122,16 @@ def test_a_reward_that_raises_or_hangs(lottery, tmp_path, inject, reward, messag
     assert message in engine.message
 
 
+@pytest.mark.soak
+def test_sigterm_ends_a_run_whose_reward_hangs(lottery, tmp_path):
+    with saving(lottery, tmp_path / "run", "rewards.custom=tests.runtime.mishaps:blocks") as engine:
+        (tmp_path / "trouble").touch()
+        with pytest.raises(subprocess.TimeoutExpired):
+            engine.wait(timeout=2)
+        engine.terminate()
+    assert engine.returncode == 128 + signal.SIGTERM
+
+
 def test_a_second_ctrl_c_ends_a_run_whose_plug_in_blocks_the_engine(lottery, tmp_path, monkeypatch):
     (tmp_path / "stuck.py").write_text(
         "import pathlib, time, msgspec, tests.runs\n"

@@ -276,7 +276,7 @@ async def test_each_route_gets_its_key(autojump_clock, fleet_of, monkeypatch):
 
 
 async def test_a_users_server_that_hung_is_attached_again_only_once_it_generates(autojump_clock, fleet_of):
-    async with fleet_of(2) as (_, hung, _):
+    async with fleet_of(2) as (_, hung, _):  # The servers outlive this fleet.
         settings = SamplerSettings(
             urls=("http://127.0.0.1:1", "http://127.0.0.1:2"), patience_seconds=PATIENCE
         )
