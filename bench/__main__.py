@@ -17,6 +17,7 @@ Name = Literal[
     "learner",
     "lora",
     "learner-gpu",
+    "sampler-gpu",
     "sandbox",
     "engine",
     "endurance",

@@ -3,12 +3,11 @@
 import gc
 import sys
 from collections.abc import Iterator
-from typing import Any
 
 import torch
-import transformers
 
 from bench.learner import count_tokens, learner_step, padded_step, paper_batches, start_lone_rank
+from bench.random_models import random_model
 from bench.timing import Measurement, Side, Work, take_turns, versus
 from engine.config import Config
 from engine.learning.trainer import Trainer
@@ -32,11 +31,11 @@ def run() -> Iterator[Measurement]:
         mfu_per_rate = 100 * _flops_per_token(shape, batches) / card.flops
 
         # The two do not fit together, so here the sides go one after the other.
-        trainer = Trainer(_random_model(shape, attention="azr"), Config(size, precision="bfloat16"), device)
+        trainer = Trainer(random_model(shape, attention="azr"), Config(size, precision="bfloat16"), device)
         ours = _measure(learner_step(trainer, batches, Update()), mfu_per_rate)
         del trainer
 
-        peer_model = _random_model(shape, attention="sdpa").train()
+        peer_model = random_model(shape, attention="sdpa").train()
         peer_model.gradient_checkpointing_enable()
         peer = _measure(padded_step(peer_model, batches, samples_a_pass=1), mfu_per_rate)
         del peer_model
@@ -58,19 +57,3 @@ def _measure(step: Work, mfu_per_rate: float) -> Side:
         rates=[rate * mfu_per_rate for rate in side.rates],
         peak_gb=torch.cuda.max_memory_allocated() / 1e9,
     )
-
-
-def _random_model(shape: Shape, attention: str) -> Any:
-    gc.collect()
-    config = transformers.AutoConfig.for_model(
-        "qwen2",
-        num_hidden_layers=shape.layers,
-        hidden_size=shape.hidden,
-        intermediate_size=shape.mlp,
-        num_attention_heads=shape.heads,
-        num_key_value_heads=shape.key_heads,
-        vocab_size=shape.vocabulary,
-        tie_word_embeddings=shape.tied,
-    )
-    with torch.device("cuda"):
-        return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()

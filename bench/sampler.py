@@ -19,7 +19,7 @@ from engine.sampling.builtin.decoder import Decoder
 _LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
-class _SamplingLoad(NamedTuple):
+class SamplingLoad(NamedTuple):
     """What both sides sample in one round."""
 
     prompt_lengths: list[int]
@@ -29,12 +29,12 @@ class _SamplingLoad(NamedTuple):
 
 
 _LOADS = {
-    "sampler": _SamplingLoad([192] * 4, samples=8, new_tokens=32),
-    "sampler-single": _SamplingLoad([192], samples=1, new_tokens=32),
-    "sampler-ragged": _SamplingLoad([24, 48, 80, 120, 160, 200, 300, 400], samples=1, new_tokens=32),
-    "sampler-long-prompts": _SamplingLoad([2048], samples=1, new_tokens=16),
-    "sampler-long-samples": _SamplingLoad([64] * 2, samples=4, new_tokens=192),
-    "sampler-360m": _SamplingLoad([192] * 2, samples=4, new_tokens=32, model=_LARGER_MODEL),
+    "sampler": SamplingLoad([192] * 4, samples=8, new_tokens=32),
+    "sampler-single": SamplingLoad([192], samples=1, new_tokens=32),
+    "sampler-ragged": SamplingLoad([24, 48, 80, 120, 160, 200, 300, 400], samples=1, new_tokens=32),
+    "sampler-long-prompts": SamplingLoad([2048], samples=1, new_tokens=16),
+    "sampler-long-samples": SamplingLoad([64] * 2, samples=4, new_tokens=192),
+    "sampler-360m": SamplingLoad([192] * 2, samples=4, new_tokens=32, model=_LARGER_MODEL),
 }
 
 
@@ -44,16 +44,21 @@ def run() -> Iterator[Measurement]:
         yield _measure(name, load)
 
 
-def _measure(name: str, load: _SamplingLoad) -> Measurement:
+def _measure(name: str, load: SamplingLoad) -> Measurement:
     folder = fetch(load.model)
     dtype = torch_dtype(CPU_PRECISION)
+    peer_model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    tokenizer = Tokenizer(folder)
+    tokenizer.end_ids.clear()
+    model = load_model(str(folder), dtype, max(load.prompt_lengths) + load.new_tokens)
+    budget = cpu_budget(Config(load.model, precision=CPU_PRECISION), Shape.read(folder))
+    return against_generate(name, load, Decoder(model, tokenizer, budget), peer_model)
+
+
+def against_generate(name: str, load: SamplingLoad, decoder: Decoder, peer_model: Any) -> Measurement:
+    """Times both sides. The decoder must know no end token, so that both make exactly `new_tokens`."""
     lengths = load.prompt_lengths
     longest = max(lengths)
-    peer_model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
-    tokenizer = Tokenizer(folder)
-    tokenizer.end_ids.clear()  # Both sides make exactly `new_tokens`.
-    model = load_model(str(folder), dtype, longest + load.new_tokens)
-    decoder = Decoder(model, tokenizer, cpu_budget(Config(load.model), Shape.read(folder)))
 
     # A prompt is the end of its row, and the mask hides the rest from the peer.
     generator = torch.Generator().manual_seed(0)
@@ -74,8 +79,8 @@ def _measure(name: str, load: _SamplingLoad) -> Measurement:
     @torch.inference_mode()
     def peer() -> int:
         output_BT = peer_model.generate(
-            ids_BT,
-            attention_mask=mask_BT.long(),
+            ids_BT.to(peer_model.device),
+            attention_mask=mask_BT.to(peer_model.device, torch.long),
             do_sample=True,
             top_k=0,
             num_return_sequences=load.samples,

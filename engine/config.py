@@ -151,7 +151,9 @@ class SamplerSettings(Table, frozen=True):
     ] = None
     sync: Annotated[Literal["file", "broadcast"], doc("How weights reach SGLang.")] = "file"
     patience_seconds: Annotated[Positive, doc("An SGLang server that is silent this long has hung.")] = 120.0
-    max_running: Annotated[Count, doc("builtin: samples decoded together.")] = 128
+    max_running: Annotated[
+        Count | None, doc("builtin: samples decoded together. Unset: 128, or on a GPU as many as fit.")
+    ] = None
     cache_gb: Annotated[
         Positive | None, doc("builtin: memory for keys and values. Unset: 4, or on a GPU all that is left.")
     ] = None

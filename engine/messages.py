@@ -20,7 +20,6 @@ class Request(Struct, tag=True, kw_only=True):
     stop: tuple[str, ...] = ()
     step: int = 0  # older steps are served first
     seed: int = 0
-    first: int = 0  # the number of its first sample, if it is a piece of a larger request
 
 
 class Completion(Struct):
@@ -54,6 +53,10 @@ class Weights(Struct, tag=True):
     fingerprints: dict[str, int]
     adapter: bool = False
     check: CheckText | None = None
+
+
+class Cancel(Struct, tag=True):
+    """Tells the built-in sampler that the request with this message's ticket is no longer wanted."""
 
 
 class Pause(Struct, tag=True):

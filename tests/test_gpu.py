@@ -2,6 +2,7 @@
 
 import gc
 import importlib.util
+import math
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from azr import open_run, train
 from engine.config import Config, LearnerSettings
 from engine.config_file import load
 from engine.learning.trainer import Trainer
-from engine.messages import Batch, Request, Sample, Update
+from engine.messages import Batch, Request, Sample, SamplerBudget, Update
 from engine.model.attention import Causal
 from engine.model.loading import load_model, torch_dtype
 from engine.model.memory import rank_bytes
@@ -20,7 +21,6 @@ from engine.model.shape import Shape
 from engine.model.tokenizer import Tokenizer
 from engine.monitor.metrics import Metrics
 from engine.node.gpus import visible_gpus
-from engine.node.sampler_memory import cpu_budget
 from engine.runtime.fitting import fit_to_node
 from engine.sampling.builtin.decoder import Decoder
 from engine.support.activity import Activity
@@ -97,13 +97,20 @@ def test_the_memory_plan_covers_a_ranks_real_peak(one_rank, wide, lora_rank, kee
 
 
 @pytest.mark.parametrize("precision", [BFLOAT16, "float32"])
-def test_the_builtin_sampler(tiny, precision):
-    model = load_model(str(tiny), torch_dtype(precision), 128).to(GPU)
-    decoder = Decoder(model, Tokenizer(tiny), cpu_budget(Config("m"), Shape.read(tiny)))
-    decoder.submit(0, Request(prompt=list(range(30)), n=4, max_tokens=20))
-    while not (replies := decoder.advance()):
-        pass
-    assert max(gap(plain_model(tiny), list(range(30)), sample) for sample in replies[0][1]) < 0.08
+@pytest.mark.parametrize("cache_tokens", [600, 10_000])
+def test_the_builtin_sampler(tiny, precision, cache_tokens):
+    model = load_model(str(tiny), torch_dtype(precision), 512).to(GPU)
+    budget = SamplerBudget(math.inf, cache_tokens, max_running=64, prefill_tokens=200)
+    decoder = Decoder(model, Tokenizer(tiny), budget)
+    prompts = [list(range(length)) for length in (70, 3, 130, 64)]
+    for ticket, n in enumerate([5, 1, 2, 1]):
+        decoder.submit(ticket, Request(prompt=prompts[ticket], n=n, max_tokens=100, seed=ticket))
+    replies = {}
+    while not decoder.idle:
+        replies.update(decoder.advance())
+    plain = plain_model(tiny)
+    gaps = [gap(plain, prompt, sample) for ticket, prompt in enumerate(prompts) for sample in replies[ticket]]
+    assert max(gaps) < (0.08 if precision == "bfloat16" else 1e-3)
 
 
 @pytest.mark.parametrize("lora_rank", [0, 16])

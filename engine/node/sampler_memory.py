@@ -9,9 +9,11 @@ from engine.model.memory import model_bytes, snapshot_bytes
 from engine.model.shape import Shape
 
 BUCKET_BYTES = 512 << 20  # of a broadcast, unless one tensor is larger
-CACHE_HEADROOM = 1.25  # The built-in cache grows this much past the need, both ways, to be rarely copied.
+PAGE_TOKENS = 64  # in a page of the built-in sampler's cache
+MOST_READERS = 16  # samples that share one copy of a prompt there
 _FP32 = 4
 _CPU_CACHE_GB = 4.0
+_CPU_RUNNING = 128
 _CPU_PREFILL_TOKENS = 512  # More would only push activations out of a CPU's cache.
 _FP8_CACHE = re.compile(r"--kv-cache-dtype[= ]fp8")
 
@@ -34,15 +36,17 @@ class SamplerMemory:
         self._shape = shape
         self._width = config.sampler.tensor_parallel or 1
         self._builtin = config.sampler.backend == "builtin"
-        self._least_tokens = play.longest + _LEAST_RUNNING  # SGLang keeps a few slots for itself.
+        open_samples = (config.max_lag + 1) * len(play.kinds) * play.batch_size * play.probes
+        self._most_running = min(_MOST_RUNNING, max(_DECENT_RUNNING, open_samples // samplers))
+        self._token_bytes = token_bytes(shape, config, self._width) / self._width
         if self._builtin:
-            # It reserves a sample's full length, and holds its cache twice while that grows.
-            self._token_bytes = 2 * _builtin_token_bytes(shape)
-            self._most_running = config.sampler.max_running
+            self._least_tokens = (
+                play.longest + 3 * PAGE_TOKENS
+            )  # Its prompt, its end and the cache's round up.
+            self._token_bytes += _paged_attention_bytes(shape, config)
+            self._most_running = config.sampler.max_running or self._most_running
         else:
-            open_samples = (config.max_lag + 1) * len(play.kinds) * play.batch_size * play.probes
-            self._token_bytes = token_bytes(shape, config, self._width) / self._width
-            self._most_running = min(_MOST_RUNNING, max(_DECENT_RUNNING, open_samples // samplers))
+            self._least_tokens = play.longest + _LEAST_RUNNING  # SGLang keeps a few slots for itself.
 
     def least(self, prefill_tokens: int) -> float:
         """The bytes with which the longest sample can still finish."""
@@ -70,7 +74,7 @@ class SamplerMemory:
         tokens = (spare - running * self._row_bytes()) / self._token_bytes
         tokens = min(tokens, max(self._most_running * longest, self._shape.context))  # More would stay empty.
         if self._builtin:
-            running = min(running, self._config.sampler.max_running)
+            running = min(running, self._most_running)
             if self._config.sampler.cache_gb:
                 tokens = min(tokens, cpu_budget(self._config, self._shape).cache_tokens)
         tokens = max(0, int(tokens))
@@ -94,10 +98,11 @@ class SamplerMemory:
         weights = model_bytes(shape, config) / self._width
         if config.learner.lora_rank:
             weights += adapter_slots(config) * snapshot_bytes(shape, config)
-        if self._builtin:  # It finishes the prompt that it has begun.
-            prefill_tokens += config.selfplay.max_prompt_tokens
-        # Twice over, as SGLang's graphs keep activations of their own.
-        activations = 2 * config.value_bytes * (6 * shape.hidden + 3 * shape.mlp / self._width)
+        activations = config.value_bytes * (6 * shape.hidden + 3 * shape.mlp / self._width)
+        if self._builtin:
+            prefill_tokens += config.selfplay.longest  # It takes in the whole of a sample that was set aside.
+        else:
+            activations *= 2  # SGLang's graphs keep activations of their own.
         return {
             "weights": weights,
             "cache": cache_tokens * self._token_bytes,
@@ -110,8 +115,7 @@ class SamplerMemory:
         """What a running sample takes beside its cache: logits, probabilities and logprobs, and more."""
         distributions = 3 * _FP32 * self._shape.vocabulary
         if self._builtin:
-            scores = 3 * _FP32 * self._shape.heads * self._config.selfplay.longest
-            return distributions + scores
+            return distributions
         cache_index = 4 * self._shape.context
         return distributions + cache_index + _GRAPH_ROW_BYTES
 
@@ -146,9 +150,13 @@ def cpu_budget(config: Config, shape: Shape) -> SamplerBudget:
     if settings.backend == "sglang":
         tokens = max(16384, 2 * config.selfplay.longest)
         return SamplerBudget(math.inf, tokens, max_running=64, prefill_tokens=4096)
-    tokens = int((settings.cache_gb or _CPU_CACHE_GB) * 1e9 / _builtin_token_bytes(shape))
-    return SamplerBudget(math.inf, tokens, settings.max_running, _CPU_PREFILL_TOKENS)
+    tokens = int((settings.cache_gb or _CPU_CACHE_GB) * 1e9 / token_bytes(shape, config, width=1))
+    return SamplerBudget(math.inf, tokens, settings.max_running or _CPU_RUNNING, _CPU_PREFILL_TOKENS)
 
 
-def _builtin_token_bytes(shape: Shape) -> float:
-    return _FP32 * shape.cached_values * CACHE_HEADROOM**2
+def _paged_attention_bytes(shape: Shape, config: Config) -> float:
+    """What the built-in sampler's attention holds for each cached token, if all are read by the most."""
+    readers = min(MOST_READERS, max(config.selfplay.probes, config.evaluation.samples))
+    scores = 2 * _FP32
+    outputs = _FP32 * shape.head_size / PAGE_TOKENS
+    return readers * shape.heads * (scores + outputs)

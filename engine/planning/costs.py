@@ -86,7 +86,6 @@ class ServerCosts(Struct, kw_only=True):
     pause: float = 0.0
     retracts: bool = True  # whether running requests are prefilled again after a sync
     loads_while_paused: bool = True
-    reserves_limit: bool = False  # whether a sample holds cache for its limit, and not for its length
 
 
 class RankCosts(Struct, kw_only=True):
@@ -132,7 +131,6 @@ def server_costs(config: Config, hardware: Hardware, budget: SamplerBudget) -> S
         pause=_PAUSE_SECONDS,
         retracts=sglang and not config.learner.lora_rank,
         loads_while_paused=sglang and bool(hardware.gpus),  # On a CPU a load takes the learner's cores.
-        reserves_limit=not sglang,
     )
 
 

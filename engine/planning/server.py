@@ -11,7 +11,6 @@ import trio
 
 from engine.messages import Completion, Request, Weights
 from engine.planning.costs import ServerCosts
-from engine.sampling.builtin.pieces import pieces
 
 
 @dataclass(order=True)
@@ -22,7 +21,6 @@ class _QueuedRequest:
     number: int
     prompt: int
     lengths: list[int]
-    reserved: list[int]  # the cache that each sample holds
     running: int = 0
     version: int = 0
     done: trio.Event = field(default_factory=trio.Event)
@@ -33,7 +31,6 @@ class _ModelRow(NamedTuple):
 
     end: float  # the pass after which it does
     length: int
-    reserved: int
     job: _QueuedRequest
 
 
@@ -72,21 +69,12 @@ class ModelServer:
         return True
 
     async def sample(self, request: Request) -> list[Completion]:
-        costs = self._costs
         lengths = self._lengths(request)
-        parts = pieces(request, costs.cache_tokens, costs.max_running) if costs.reserves_limit else [request]
-        jobs = []
-        for part in parts:
-            own = lengths[part.first : part.first + part.n]
-            reserved = [part.max_tokens] * part.n if costs.reserves_limit else own
-            jobs.append(_QueuedRequest(part.step, next(self._numbers), len(part.prompt), own, reserved))
-            heapq.heappush(self._waiting, jobs[-1])
+        job = _QueuedRequest(request.step, next(self._numbers), len(request.prompt), lengths)
+        heapq.heappush(self._waiting, job)
         self._wake.set()
-        for job in jobs:
-            await job.done.wait()
-        return [
-            Completion(range(n), logprobs=[], versions=[jobs[0].version], truncated=False) for n in lengths
-        ]
+        await job.done.wait()
+        return [Completion(range(n), logprobs=[], versions=[job.version], truncated=False) for n in lengths]
 
     async def load(self, weights: Weights) -> float:
         self._loading.append((weights.version, loaded := trio.Event()))
@@ -146,15 +134,15 @@ class ModelServer:
         costs = self._costs
         while self._waiting:
             job = self._waiting[0]
-            need = job.prompt + sum(job.reserved)
+            need = job.prompt + sum(job.lengths)
             rows = len(self._rows) + len(job.lengths)
             if self._rows and (self._held + need > costs.cache_tokens or rows > costs.max_running):
                 break
             heapq.heappop(self._waiting)
             job.running = len(job.lengths)
             job.version = self._version
-            for length, reserved in zip(job.lengths, job.reserved, strict=True):
-                heapq.heappush(self._rows, _ModelRow(self._passes + length, length, reserved, job))
+            for length in job.lengths:
+                heapq.heappush(self._rows, _ModelRow(self._passes + length, length, job))
             self._held += need
             self._read += job.prompt * job.running
             self._shared += job.prompt * (job.running - 1)
@@ -178,10 +166,10 @@ class ModelServer:
 
     def _drop_ended(self) -> None:
         while self._rows and self._rows[0].end <= self._passes:
-            _, length, reserved, job = heapq.heappop(self._rows)
+            _, length, job = heapq.heappop(self._rows)
             job.running -= 1
             self._read -= job.prompt + length
-            self._held -= reserved
+            self._held -= length
             if job.running:
                 self._shared -= job.prompt
             else:

@@ -10,8 +10,8 @@ from engine.model.loading import load_model
 from engine.model.shape import Shape
 from engine.model.tokenizer import Tokenizer
 from engine.node.sampler_memory import cpu_budget
-from engine.sampling.builtin.decoder import Decoder, draw
-from engine.sampling.builtin.pieces import pieces
+from engine.sampling.builtin.decoder import Decoder
+from engine.sampling.builtin.drawing import draw, narrow
 from tests.tiny import ARCHITECTURES, gap, plain_model
 
 
@@ -35,8 +35,8 @@ def test_logprobs_match_the_plain_model_as_requests_join_and_leave(
     folder, rng = tiny_models(architecture), random.Random(0)
     decoder, requests, replies = make_decoder(folder, dtype, max_running=24), [], {}
     for ticket in range(24):
-        prompt = rng.choices(range(256), k=rng.choice([1, 7, 30, 90]))
-        n, length, temperature = rng.choice([1, 1, 3, 8]), rng.choice([1, 9, 40]), rng.choice([0.7, 1.0])
+        prompt = rng.choices(range(256), k=rng.choice([1, 7, 64, 150]))
+        n, length, temperature = rng.choice([1, 1, 3, 8]), rng.choice([1, 9, 70]), rng.choice([0.7, 1.0])
         requests.append(Request(prompt=prompt, n=n, max_tokens=length, temperature=temperature, seed=ticket))
         decoder.submit(ticket, requests[-1])
         for _ in range(rng.randrange(5)):
@@ -52,10 +52,8 @@ def test_logprobs_match_the_plain_model_as_requests_join_and_leave(
 
 
 def test_samples_of_a_request_share_one_prefill(tiny):
-    decoder, seen = make_decoder(tiny), []
-    decoder._model.get_input_embeddings().register_forward_pre_hook(
-        lambda _, ids: seen.append(ids[0].numel())
-    )
+    decoder = make_decoder(tiny)
+    seen = count_passes(decoder)
     decoder.submit(0, Request(prompt=list(range(50)), n=8, max_tokens=2))
     drain(decoder)
     assert seen == [50, 8]
@@ -89,19 +87,70 @@ def test_logits_that_are_not_finite_are_an_error_and_not_a_sample():
         draw(torch.tensor([[0.0, torch.nan]]), [1.0], [0.5])
 
 
-@pytest.mark.parametrize(
-    ("cache", "running", "sizes"), [(1000, 99, [5]), (30, 99, [2, 2, 1]), (1, 3, [1] * 5)]
-)
-def test_the_pieces_of_a_request_fit_and_give_its_samples(tiny, cache, running, sizes):
-    request = Request(prompt=list(range(10)), n=5, max_tokens=8, seed=3)
-    decoder = make_decoder(tiny, torch.float32)
+def test_each_row_is_narrowed_as_its_own_request_says():
+    settings = [{"temperature": 0}, {}, {"top_p": 0.7}, {"top_p": 0.7, "temperature": 0.2}] * 10
+    logits = torch.tensor([0.1, 0.5, 0.1, 0.3]).log().repeat(len(settings), 1)
+    narrow(logits, [Request(prompt=[1], max_tokens=1, **options) for options in settings])
+    assert logits.isfinite().int().tolist() == [[0, 1, 0, 0], [1, 1, 1, 1], [0, 1, 0, 1], [0, 1, 0, 0]] * 10
 
-    def tokens(part):
-        decoder.submit(0, part)
-        while not (replies := decoder.advance()):
-            pass
-        return [sample.tokens for sample in replies[0][1]]
 
-    parts = pieces(request, cache, running)
-    assert [part.n for part in parts] == sizes
-    assert [sample for part in parts for sample in tokens(part)] == tokens(request)
+def count_passes(decoder):
+    """A list that gets the number of tokens in each of the model's passes."""
+    seen = []
+    decoder._model.get_input_embeddings().register_forward_pre_hook(
+        lambda _, ids: seen.append(ids[0].numel())
+    )
+    return seen
+
+
+TOKEN_GB = 1024e-9  # of the tiny model's cache
+
+
+@pytest.mark.parametrize("limit", [{"cache_gb": 1e-9}, {"cache_gb": 600 * TOKEN_GB}, {"max_running": 3}])
+def test_samples_are_the_same_however_few_fit_together(tiny, limit):
+    roomy = make_decoder(tiny)
+    cramped = make_decoder(tiny, **limit)
+    roomy_passes = count_passes(roomy)
+    cramped_passes = count_passes(cramped)
+    for ticket, (length, n) in enumerate([(70, 5), (3, 1), (130, 2), (64, 1)]):
+        request = Request(prompt=list(range(length)), n=n, max_tokens=80 + 20 * ticket, seed=ticket)
+        roomy.submit(ticket, request)
+        cramped.submit(ticket, request)
+    expected = drain(roomy)
+    replies = drain(cramped)
+    assert len(cramped_passes) > len(roomy_passes)
+    assert replies.keys() == expected.keys()
+    for ticket, samples in replies.items():
+        for sample, wanted in zip(samples, expected[ticket], strict=True):
+            assert sample.tokens == wanted.tokens
+            assert sample.logprobs == pytest.approx(wanted.logprobs, abs=1e-4)
+
+
+def test_a_limit_that_no_sample_reaches_holds_none_back(tiny):
+    passes = []
+    for limit in (128, 8096):
+        decoder = make_decoder(tiny, cache_gb=10_000 * TOKEN_GB)
+        passes.append(count_passes(decoder))
+        for ticket in range(8):
+            stop = tuple("abcdefghijklmnopqrstuvwxyz")
+            decoder.submit(
+                ticket, Request(prompt=[ticket] * 9, n=8, max_tokens=limit, stop=stop, seed=ticket)
+            )
+        drain(decoder)
+    assert passes[0] == passes[1]
+    assert passes[0][0] == 8 * 9
+
+
+def test_a_cancelled_request_is_worked_on_no_more(tiny):
+    decoder = make_decoder(tiny, max_running=4)
+    for ticket in range(3):
+        decoder.submit(ticket, Request(prompt=[ticket] * 70, n=2, max_tokens=6))
+    decoder.advance()
+    decoder.advance()
+    assert decoder.cancel(0)  # It is running.
+    assert decoder.cancel(2)  # It is waiting.
+    passes = count_passes(decoder)
+    [(ticket, samples)] = drain(decoder).items()
+    assert (ticket, passes) == (1, [2] * 4)
+    assert max(gap(plain_model(tiny), [1] * 70, sample) for sample in samples) < 1e-4
+    assert not decoder.cancel(1)

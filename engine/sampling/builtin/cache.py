@@ -1,115 +1,139 @@
-"""Keys and values of running requests. A prompt's are stored once, and read once for all of its samples.
+"""Keys and values of running samples, in pages. A prompt's are stored once for all of its samples.
 
-Shapes, beside those of `engine.model.loading`: G prompts of up to P tokens, with up to N samples each;
-R samples in all, of up to L tokens; Q query heads to a key head.
+Shapes, beside those of `engine.model.loading`: P pages of S tokens.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from engine.model.attention import Causal
-from engine.model.loading import Attend
 from engine.model.shape import Shape
-from engine.node.sampler_memory import CACHE_HEADROOM
+from engine.node.sampler_memory import PAGE_TOKENS
 
 
-class KVCache:
-    """Padded keys and values for a list of sequences, in fp32 so that attention scores are too."""
+@dataclass(eq=False)
+class Page:
+    """A place in the cache for up to `PAGE_TOKENS` consecutive tokens of a passage."""
 
-    def __init__(self, shape: Shape, device: torch.device) -> None:
-        self.data = torch.zeros(shape.layers, 2, 0, shape.key_heads, 0, shape.head_size, device=device)
-        self.lengths: list[int] = []
+    index: int
+    passage: "Passage"
+    tokens: int = 0
 
-    def resize(self, lengths: list[int]) -> None:
-        """Makes room for these lengths. Sequences may grow, and new ones may follow the old."""
-        layers, _, rows, heads, width, head_size = self.data.shape
-        if len(lengths) > rows or max(lengths) > width:
-            rows = int(CACHE_HEADROOM * len(lengths))
-            width = int(CACHE_HEADROOM * max(lengths)) + 8
-            held = self.data[:, :, : len(self.lengths), :, : self.longest]
-            self.data = self.data.new_zeros(layers, 2, rows, heads, width, head_size)
-            self.data[:, :, : len(self.lengths), :, : self.longest] = held
-        self.lengths = lengths
 
-    def remove(self, index: int) -> None:
-        """Drops a sequence. The last one takes its place, so that rows stay dense."""
-        length = self.lengths.pop()
-        if index < len(self.lengths):
-            self.data[:, :, index, :, :length] = self.data[:, :, len(self.lengths), :, :length]
-            self.lengths[index] = length
+@dataclass(eq=False)
+class Passage:
+    """Cached tokens that lie in order, and that so many samples read."""
+
+    shared: bool
+    readers: int = 1
+    pages: list[Page] = field(default_factory=list)
 
     @property
-    def longest(self) -> int:
-        return max(self.lengths, default=0)
-
-    def view(self) -> tuple[Tensor, Tensor]:
-        """What is in use, and a bias for each sequence that hides its padding."""
-        lengths = torch.tensor(self.lengths, device=self.data.device)
-        padding = torch.arange(self.longest, device=self.data.device) >= lengths[:, None]
-        bias = torch.where(padding, -torch.inf, 0.0)
-        return self.data[:, :, : len(self.lengths), :, : self.longest], bias
+    def is_full(self) -> bool:
+        """Whether one more token needs a new page."""
+        return not self.pages or self.pages[-1].tokens == PAGE_TOKENS
 
 
-def prefill(prompts: KVCache, lengths: Sequence[int]) -> Attend:
-    """Attention over new prompts that lie end to end. It adds them to the cache."""
-    first = len(prompts.lengths)
-    device = prompts.data.device
-    prompts.resize([*prompts.lengths, *lengths])
-    causal = Causal(lengths, device)
-    rows = []
-    for row, length in enumerate(lengths, first):
-        rows += [row] * length
-    rows_T = torch.tensor(rows, device=device)
-    columns_T = torch.cat([torch.arange(length, device=device) for length in lengths])
+@dataclass(eq=False)
+class History:
+    """All that a sample attends to: a `prompt` that it shares, if it does, and then its `own` tokens."""
 
-    def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        prompts.data[layer, 0, rows_T, :, columns_T] = key.float()
-        prompts.data[layer, 1, rows_T, :, columns_T] = value.float()
-        return causal(layer, query, key, value, scale)
+    own: Passage
+    prompt: Passage | None = None
 
-    return attend
+    @property
+    def passages(self) -> list[Passage]:
+        return [self.prompt, self.own] if self.prompt else [self.own]
 
 
-def decode(prompts: KVCache, samples: KVCache, owners: Sequence[int]) -> Attend:
-    """Attention for one more token of every sample, where sample i follows prompt `owners[i]`."""
-    device = samples.data.device
-    rows_R = torch.arange(len(owners), device=device)
-    columns_R = torch.tensor(samples.lengths, device=device)
-    samples.resize([length + 1 for length in samples.lengths])
-    shared, shared_bias_GP = prompts.view()
-    own, own_bias_RL = samples.view()
-    taken = [0] * len(prompts.lengths)
-    slots = []  # each sample's number among those of its prompt
-    for owner in owners:
-        slots.append(taken[owner])
-        taken[owner] += 1
-    owners_R = torch.tensor(owners, device=device)
-    slots_R = torch.tensor(slots, device=device)
-    bias_R11S = torch.cat([shared_bias_GP[owners_R], own_bias_RL], -1)[:, None, None]
-    G = len(taken)
-    N = max(taken)
-    P = prompts.longest
+def pages_for(tokens: int) -> int:
+    return math.ceil(tokens / PAGE_TOKENS)
 
-    def by_prompt(x_RKQX: Tensor, matrix_GKXY: Tensor) -> Tensor:
-        """Multiplies each sample by its prompt's matrix, in one product for all that prompt's samples."""
-        _, K, Q, X = x_RKQX.shape
-        grouped_GKNQX = x_RKQX.new_zeros(G, K, N, Q, X)
-        grouped_GKNQX[owners_R, :, slots_R] = x_RKQX
-        return (grouped_GKNQX.view(G, K, N * Q, X) @ matrix_GKXY).view(G, K, N, Q, -1)[owners_R, :, slots_R]
 
-    def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        shared_keys, shared_values = shared[layer]
-        own_keys, own_values = own[layer]
-        own_keys[rows_R, :, columns_R] = key.float()
-        own_values[rows_R, :, columns_R] = value.float()
-        R, K, D = key.shape
-        query_RKQD = query.float().reshape(R, K, -1, D) * (scale or D**-0.5)
-        scores_RKQS = torch.cat([by_prompt(query_RKQD, shared_keys.mT), query_RKQD @ own_keys.mT], -1)
-        probs_RKQS = scores_RKQS.add_(bias_R11S).softmax(-1)
-        output_RKQD = by_prompt(probs_RKQS[..., :P], shared_values)
-        output_RKQD += probs_RKQS[..., P:] @ own_values
-        return output_RKQD.view(R, -1, D).to(query.dtype)
+class PagedCache:
+    """One tensor of pages. Those of single samples fill it from the front, and shared ones from the back.
 
-    return attend
+    Neither end has gaps, so attention reads each in place, with one product.
+    """
+
+    def __init__(self, shape: Shape, dtype: torch.dtype, device: torch.device, tokens: int) -> None:
+        sizes = (shape.layers, 2, tokens // PAGE_TOKENS, shape.key_heads, PAGE_TOKENS, shape.head_size)
+        self.data = torch.empty(sizes, dtype=dtype, device=device)
+        self._own: list[Page] = []
+        self._shared: list[Page] = []  # the last page first
+
+    @property
+    def capacity(self) -> int:
+        """In pages."""
+        return self.data.shape[2]
+
+    @property
+    def free_pages(self) -> int:
+        return self.capacity - len(self._own) - len(self._shared)
+
+    def enlarge(self, pages: int) -> None:
+        """Makes an empty cache hold at least so many pages."""
+        if pages > self.capacity:
+            layers, halves, _, *page = self.data.shape
+            self.data = self.data.new_empty(0)  # Both might not fit.
+            self.data = self.data.new_empty(layers, halves, pages, *page)
+
+    def start(self, tokens: int, samples: int) -> list[History]:
+        """Takes pages for a prompt of so many tokens, and returns the history of each of its samples."""
+        prompt = Passage(shared=samples > 1, readers=samples)
+        for start in range(0, tokens, PAGE_TOKENS):
+            self._add_page(prompt).tokens = min(PAGE_TOKENS, tokens - start)
+        if not prompt.shared:
+            return [History(own=prompt)]
+        return [History(own=Passage(shared=False), prompt=prompt) for _ in range(samples)]
+
+    def extend(self, history: History) -> None:
+        """Takes the place for one more token."""
+        if history.own.is_full:
+            self._add_page(history.own)
+        history.own.pages[-1].tokens += 1
+
+    def release(self, history: History) -> None:
+        """Frees the pages that no other sample reads."""
+        for passage in history.passages:
+            passage.readers -= 1
+            if not passage.readers:
+                for page in reversed(passage.pages):
+                    self._free(page)
+
+    def ends(self) -> Iterator[tuple[Sequence[Page], Tensor]]:
+        """The pages at each end that is in use, in the order of their data, and that data."""
+        if self._own:
+            yield self._own, self.data[:, :, : len(self._own)]
+        if self._shared:
+            yield self._shared[::-1], self.data[:, :, -len(self._shared) :]
+
+    def write(self, layer: int, pages_T: Tensor, columns_T: Tensor, key: Tensor, value: Tensor) -> None:
+        keys_PKSD, values_PKSD = self.data[layer]
+        keys_PKSD[pages_T, :, columns_T] = key
+        values_PKSD[pages_T, :, columns_T] = value
+
+    def _add_page(self, passage: Passage) -> Page:
+        assert self.free_pages > 0
+        if passage.shared:
+            page = Page(self.capacity - 1 - len(self._shared), passage)
+            self._shared.append(page)
+        else:
+            page = Page(len(self._own), passage)
+            self._own.append(page)
+        self.data[:, :, page.index] = 0  # Attention gives an unused place no weight, but 0 times NaN is NaN.
+        passage.pages.append(page)
+        return page
+
+    def _free(self, page: Page) -> None:
+        """Frees a page. The innermost one of its end moves into the gap."""
+        shared = page.passage.shared
+        pages = self._shared if shared else self._own
+        moved = pages.pop()
+        if moved is not page:
+            self.data[:, :, page.index, :, : moved.tokens] = self.data[:, :, moved.index, :, : moved.tokens]
+            moved.index = page.index
+            pages[self.capacity - 1 - page.index if shared else page.index] = moved

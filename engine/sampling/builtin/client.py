@@ -3,21 +3,20 @@
 import math
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from itertools import chain, count
+from itertools import count
 from pathlib import Path
 
 import trio
 
 from engine.config import Config
-from engine.messages import Completion, Pause, Request, Resume, SamplerBudget, SamplerSetup, Weights
+from engine.messages import Cancel, Completion, Pause, Request, Resume, SamplerBudget, SamplerSetup, Weights
 from engine.node.children import Children, python_module
 from engine.node.link import ChildLink
 from engine.node.placement import Devices, allocator_env
-from engine.sampling.builtin.pieces import pieces
 from engine.support.concurrency import background, each
 
-# Each message carries a ticket, and its reply the same one. The reply to `Weights` is their mismatch.
-_Message = Request | Weights | Pause | Resume
+# Each message carries a ticket, and each ticket gets one reply. The reply to `Weights` is their mismatch.
+_Message = Request | Cancel | Weights | Pause | Resume
 Ask = tuple[int, _Message]
 _Result = list[Completion] | float | None
 Reply = tuple[int, _Result]
@@ -33,15 +32,32 @@ class _SamplerProcess:
         self._waiting: dict[int, trio.MemorySendChannel[_Result]] = {}
         self._outbox, self._unsent = trio.open_memory_channel[Ask](math.inf)  # The schedule bounds it.
 
-    def tell(self, message: _Message) -> trio.MemoryReceiveChannel[_Result]:
-        """Sends a message after all earlier ones, even from a cancelled task. The channel gets its reply."""
+    def tell(self, message: _Message) -> tuple[int, trio.MemoryReceiveChannel[_Result]]:
+        """Sends a message after all earlier ones, even from a cancelled task.
+
+        Returns its ticket, and the channel that gets its reply.
+        """
         ticket = next(self._tickets)
         self._waiting[ticket], reply = trio.open_memory_channel[_Result](1)
         self._outbox.send_nowait((ticket, message))
-        return reply
+        return ticket, reply
 
     async def ask(self, message: _Message) -> _Result:
-        return await self.tell(message).receive()
+        _, reply = self.tell(message)
+        return await reply.receive()
+
+    async def sample(self, request: Request) -> list[Completion]:
+        ticket, reply = self.tell(request)
+        self.open_samples += request.n
+        try:
+            completions = await reply.receive()
+        except trio.Cancelled:
+            self._outbox.send_nowait((ticket, Cancel()))
+            raise
+        finally:
+            self.open_samples -= request.n
+        assert isinstance(completions, list)
+        return completions
 
     async def speak(self) -> None:
         async for ask in self._unsent:
@@ -56,23 +72,12 @@ class _SamplerProcess:
 class BuiltinSampler:
     """A `Sampler` over one process for each GPU, or one for the CPU."""
 
-    def __init__(self, processes: Sequence[_SamplerProcess], budget: SamplerBudget) -> None:
+    def __init__(self, processes: Sequence[_SamplerProcess]) -> None:
         self._processes = processes
-        self._budget = budget
 
     async def sample(self, request: Request) -> list[Completion]:
-        parts = pieces(request, self._budget.cache_tokens, self._budget.max_running)
-        return list(chain(*await each(self._sample_piece, parts)))
-
-    async def _sample_piece(self, request: Request) -> list[Completion]:
         process = min(self._processes, key=lambda process: process.open_samples)
-        process.open_samples += request.n
-        try:
-            completions = await process.ask(request)
-        finally:
-            process.open_samples -= request.n
-        assert isinstance(completions, list)
-        return completions
+        return await process.sample(request)
 
     async def load(self, weights: Weights) -> float:
         replies = await each(lambda process: process.ask(weights), self._processes)
@@ -105,4 +110,4 @@ async def open_builtin(
             nursery.start_soon(process.speak)
             nursery.start_soon(process.listen)
             processes.append(process)
-        yield BuiltinSampler(processes, budget)
+        yield BuiltinSampler(processes)

@@ -1,6 +1,7 @@
 """A running batch that requests join and leave between tokens."""
 
 import heapq
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import accumulate
 from random import Random
@@ -8,36 +9,55 @@ from random import Random
 import torch
 from torch import Tensor
 
-from engine.errors import AzrError
 from engine.messages import Completion, Request, SamplerBudget, Weights
 from engine.model.attention import Causal
 from engine.model.loading import Attend, Model, hidden_states
 from engine.model.shape import Shape
 from engine.model.tokenizer import Tokenizer
-from engine.sampling.builtin import cache
+from engine.node.sampler_memory import MOST_READERS
+from engine.sampling.builtin import paged_attention
+from engine.sampling.builtin.cache import History, PagedCache, pages_for
+from engine.sampling.builtin.drawing import draw, narrow
 from engine.sampling.builtin.weights import load_weights, prepack
 
 
 @dataclass(eq=False)
-class _RunningRequest:
+class _OpenRequest:
     ticket: int
     request: Request
-    running: int  # samples that have yet to end
+    unfinished: int  # samples that have yet to end
     completions: list[Completion] = field(default_factory=list)
 
 
-@dataclass
+@dataclass(eq=False)
 class _Row:
-    """A running sample. `tokens` is its completion's own list."""
+    """A sample that has yet to end. `tokens` is its completion's own list."""
 
-    job: _RunningRequest
+    job: _OpenRequest
+    index: int
     completion: Completion
     tokens: list[int]
     rng: Random
 
+    @property
+    def seniority(self) -> tuple[int, int, int]:
+        """The least goes first, and is the last to be set aside."""
+        return self.job.request.step, self.job.ticket, self.index
+
+    @property
+    def length(self) -> int:
+        return len(self.job.request.prompt) + len(self.tokens)
+
+
+# Samples that start from one prefill: new ones of one request, or one that was set aside.
+_Siblings = list[_Row]
+
 
 class Decoder:
     """Samples for many requests at once, a token at a time.
+
+    Samples start while the cache has room for what they hold now. When it runs out, the youngest are set
+    aside, and later go on from a prefill of all that they have written.
 
     Running requests keep their keys and values when the weights change. Requests share none, so a new one
     never reads what older weights made.
@@ -49,19 +69,35 @@ class Decoder:
         self._tokenizer = tokenizer
         self._budget = budget
         self._version = 0
-        self._waiting: list[tuple[int, int, Request]] = []
-        self._jobs: list[_RunningRequest] = []  # in the order of the cache of prompts
-        self._rows: list[_Row] = []  # in the order of the cache of samples
+        self._jobs: dict[int, _OpenRequest] = {}  # by ticket
+        self._waiting: list[tuple[tuple[int, int, int], _Siblings]] = []  # a heap
+        self._running: dict[_Row, History] = {}
         shape = Shape.of(model.config.to_dict())
-        self._prompts = cache.KVCache(shape, model.device)
-        self._samples = cache.KVCache(shape, model.device)
+        with torch.inference_mode():
+            self._cache = PagedCache(shape, model.dtype, model.device, budget.cache_tokens)
 
     @property
     def idle(self) -> bool:
-        return not (self._waiting or self._rows)
+        return not self._jobs
 
     def submit(self, ticket: int, request: Request) -> None:
-        heapq.heappush(self._waiting, (request.step, ticket, request))
+        job = self._jobs[ticket] = _OpenRequest(ticket, request, unfinished=request.n)
+        rows = []
+        for index in range(request.n):
+            tokens: list[int] = []
+            completion = Completion(tokens, logprobs=[], versions=[], truncated=False)
+            job.completions.append(completion)
+            rows.append(_Row(job, index, completion, tokens, Random(f"{request.seed}/{index}")))
+        together = min(MOST_READERS, self._budget.max_running)
+        for start in range(0, request.n, together):
+            self._queue(rows[start : start + together])
+
+    @torch.inference_mode()
+    def cancel(self, ticket: int) -> bool:
+        """Drops a request, which then gets no reply. False: it has had its reply already."""
+        job = self._jobs.pop(ticket, None)
+        self._stop([row for row in self._running if row.job is job])
+        return job is not None
 
     def load(self, weights: Weights) -> float:
         """Changes the weights, and returns the mismatch on the version's check text."""
@@ -71,41 +107,40 @@ class Decoder:
 
     @torch.inference_mode()
     def advance(self) -> list[tuple[int, list[Completion]]]:
-        """Runs the model once, on waiting prompts if any fit and else on the running samples."""
-        jobs = self._admit()
-        rows, logits_RV = self._prefill(jobs) if jobs else self._decode()
-        temperatures = [row.job.request.temperature or 1 for row in rows]
-        for row, logits_V in zip(rows, logits_RV, strict=True):
-            narrow(logits_V, row.job.request)
+        """Runs the model once, on waiting samples if any fit and else on the running ones.
+
+        Returns the requests that have finished, with their tickets.
+        """
+        admitted = self._admit()
+        rows, hidden_RE = self._prefill(admitted) if admitted else self._decode()
+        logits_RV = self._model.get_output_embeddings()(hidden_RE)
+        requests = [row.job.request for row in rows]
+        narrow(logits_RV, requests)
+        temperatures = [request.temperature or 1 for request in requests]
         tokens, logprobs = draw(logits_RV, temperatures, [row.rng.random() for row in rows])
         for row, token, logprob in zip(rows, tokens, logprobs, strict=True):
             row.tokens.append(token)
             row.completion.logprobs.append(logprob)
             row.completion.versions.append(self._version)
-        self._drop_ended_rows(advanced=len(rows))
-        return self._take_finished()
+        return self._finish([row for row in rows if self._ended(row)])
 
-    def _drop_ended_rows(self, advanced: int) -> None:
-        """Looks at the last `advanced` rows, which have just got a token."""
-        # From the end, since the last row fills each gap.
-        for index in reversed(range(len(self._rows) - advanced, len(self._rows))):
-            if self._ended(self._rows[index]):
-                self._rows[index].job.running -= 1
-                self._rows[index] = self._rows[-1]
-                self._rows.pop()
-                self._samples.remove(index)
-
-    def _take_finished(self) -> list[tuple[int, list[Completion]]]:
-        """Removes the requests whose samples have all ended, and returns those with their tickets."""
+    def _finish(self, rows: list[_Row]) -> list[tuple[int, list[Completion]]]:
+        self._stop(rows)
         replies = []
-        for index in reversed(range(len(self._jobs))):
-            job = self._jobs[index]
-            if not job.running:
+        for row in rows:
+            job = row.job
+            job.unfinished -= 1
+            if not job.unfinished:
+                del self._jobs[job.ticket]
                 replies.append((job.ticket, job.completions))
-                self._jobs[index] = self._jobs[-1]
-                self._jobs.pop()
-                self._prompts.remove(index)
         return replies
+
+    def _stop(self, rows: Iterable[_Row]) -> None:
+        for row in rows:
+            self._cache.release(self._running.pop(row))
+
+    def _queue(self, siblings: _Siblings) -> None:
+        heapq.heappush(self._waiting, (siblings[0].seniority, siblings))
 
     @torch.inference_mode()
     def _score(self, tokens: list[int]) -> list[float]:
@@ -116,52 +151,64 @@ class Decoder:
         logprobs: list[float] = logprobs_TV[range(len(inputs)), tokens[1:]].tolist()
         return logprobs
 
-    def _admit(self) -> list[_RunningRequest]:
-        """The oldest steps' requests, while they fit at their full length. A lone request always does."""
-        admitted: list[_RunningRequest] = []
-        budget = self._budget
-        room = budget.prefill_tokens
+    def _admit(self) -> list[_Siblings]:
+        """Starts the oldest waiting samples, while they fit."""
+        admitted = []
+        room = self._budget.prefill_tokens
         while self._waiting and room > 0:
-            _, ticket, request = self._waiting[0]
-            job = _RunningRequest(ticket, request, running=request.n)
-            together = [*self._jobs, *admitted, job]
-            rows = sum(other.running for other in together)
-            tokens = len(together) * max(len(other.request.prompt) for other in together)
-            tokens += rows * max(other.request.max_tokens for other in together)
-            if len(together) > 1 and (rows > budget.max_running or tokens > budget.cache_tokens):
+            _, siblings = self._waiting[0]
+            first = siblings[0]
+            if self._jobs.get(first.job.ticket) is not first.job:  # It was cancelled.
+                heapq.heappop(self._waiting)
+                continue
+            if not self._running:
+                self._cache.enlarge(_most_pages(first.job.request))
+            elif not self._fit(siblings):
                 break
             heapq.heappop(self._waiting)
-            admitted.append(job)
-            room -= len(request.prompt)
+            self._running.update(zip(siblings, self._cache.start(first.length, len(siblings)), strict=True))
+            admitted.append(siblings)
+            room -= first.length
         return admitted
 
-    def _prefill(self, jobs: list[_RunningRequest]) -> tuple[list[_Row], Tensor]:
-        lengths = [len(job.request.prompt) for job in jobs]
-        tokens = [token for job in jobs for token in job.request.prompt]
-        positions = [position for length in lengths for position in range(length)]
-        rows = []
-        last_tokens = []
-        for job, end in zip(jobs, accumulate(lengths), strict=True):
-            for index in range(job.request.n):
-                sampled: list[int] = []
-                completion = Completion(sampled, logprobs=[], versions=[], truncated=False)
-                job.completions.append(completion)
-                rows.append(
-                    _Row(job, completion, sampled, Random(f"{job.request.seed}/{job.request.first + index}"))
-                )
-                last_tokens.append(end - 1)
-        hidden_TE = self._run(tokens, positions, cache.prefill(self._prompts, lengths))
-        self._jobs += jobs
-        self._rows += rows
-        self._samples.resize(self._samples.lengths + [0] * len(rows))
-        return rows, self._model.get_output_embeddings()(hidden_TE[last_tokens])
+    def _fit(self, siblings: _Siblings) -> bool:
+        """Whether these can join with a page to spare for every sample, so that none is soon set aside."""
+        first = siblings[0]
+        rows = len(self._running) + len(siblings)
+        return (
+            rows <= self._budget.max_running
+            and pages_for(first.length) + rows <= self._cache.free_pages
+            and _most_pages(first.job.request) <= self._cache.capacity
+        )
+
+    def _prefill(self, admitted: list[_Siblings]) -> tuple[list[_Row], Tensor]:
+        firsts = [siblings[0] for siblings in admitted]
+        tokens = [token for row in firsts for token in (*row.job.request.prompt, *row.tokens)]
+        positions = [position for row in firsts for position in range(row.length)]
+        prompts = [self._running[row].passages[0] for row in firsts]
+        hidden_TE = self._run(tokens, positions, paged_attention.prefill(self._cache, prompts))
+        ends = accumulate(row.length for row in firsts)
+        last_tokens = [end - 1 for end, siblings in zip(ends, admitted, strict=True) for _ in siblings]
+        return [row for siblings in admitted for row in siblings], hidden_TE[last_tokens]
 
     def _decode(self) -> tuple[list[_Row], Tensor]:
-        places = {job: index for index, job in enumerate(self._jobs)}
-        tokens = [row.completion.tokens[-1] for row in self._rows]
-        positions = [len(row.job.request.prompt) + len(row.completion.tokens) - 1 for row in self._rows]
-        attend = cache.decode(self._prompts, self._samples, [places[row.job] for row in self._rows])
-        return self._rows.copy(), self._model.get_output_embeddings()(self._run(tokens, positions, attend))
+        self._make_room()
+        rows = list(self._running)
+        histories = list(self._running.values())
+        for history in histories:
+            self._cache.extend(history)
+        tokens = [row.tokens[-1] for row in rows]
+        positions = [row.length - 1 for row in rows]
+        return rows, self._run(tokens, positions, paged_attention.decode(self._cache, histories))
+
+    def _make_room(self) -> None:
+        """Sets the youngest samples aside until each of the others has a place for one more token."""
+        needed = sum(history.own.is_full for history in self._running.values())
+        while needed > self._cache.free_pages:
+            youngest = max(self._running, key=lambda row: row.seniority)
+            needed -= self._running[youngest].own.is_full
+            self._stop([youngest])
+            self._queue([youngest])
 
     def _run(self, tokens: list[int], positions: list[int], attend: Attend) -> Tensor:
         tokens_T, positions_T = torch.tensor([tokens, positions], device=self._model.device)
@@ -183,25 +230,6 @@ class Decoder:
         return row.completion.truncated
 
 
-def narrow(logits_V: Tensor, request: Request) -> None:
-    """Rules out all tokens but the likeliest one, or but the nucleus, if the request says so."""
-    if not request.temperature:
-        logits_V[torch.arange(len(logits_V), device=logits_V.device) != logits_V.argmax()] = -torch.inf
-    elif request.top_p < 1:
-        probs_V, order_V = (logits_V.float() / request.temperature).softmax(-1).sort(descending=True)
-        logits_V[order_V[probs_V.cumsum(-1) - probs_V >= request.top_p]] = -torch.inf
-
-
-def draw(
-    logits_RV: Tensor, temperatures: list[float], uniforms: list[float]
-) -> tuple[list[int], list[float]]:
-    """A token for each row, by inverse CDF, and its logprob. That takes one random number a row, not V."""
-    temperatures_R1, uniforms_R1 = torch.tensor([temperatures, uniforms], device=logits_RV.device)[..., None]
-    probs_RV = (logits_RV / temperatures_R1).softmax(-1)
-    cumulative_RV = probs_RV.cumsum(-1)
-    if not cumulative_RV[:, -1].isfinite().all():
-        raise AzrError("The model's logits are not finite. Lower learner.learning_rate.")
-    # Above 0 and at most the total, so that the token found has a probability above 0.
-    mass_R1 = uniforms_R1.clamp(1e-30, 1) * cumulative_RV[:, -1:]
-    tokens_R1 = torch.searchsorted(cumulative_RV, mass_R1)
-    return tokens_R1[:, 0].tolist(), probs_RV.gather(1, tokens_R1)[:, 0].log().tolist()
+def _most_pages(request: Request) -> int:
+    """What one of its samples takes up at its limit. With that many, the oldest sample can always finish."""
+    return pages_for(len(request.prompt)) + pages_for(request.max_tokens)

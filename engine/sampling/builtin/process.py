@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from engine.messages import Pause, Request, Resume, SamplerSetup, Weights
+from engine.messages import Cancel, Pause, Request, Resume, SamplerSetup, Weights
 from engine.model.loading import limit_memory, load_model, pick_device
 from engine.model.tokenizer import Tokenizer
 from engine.node.link import EngineLink
@@ -29,6 +29,9 @@ def _take(ask: Ask, engine: EngineLink[Ask], decoder: Decoder) -> None:
     match message:
         case Request():
             decoder.submit(ticket, message)
+        case Cancel():
+            if decoder.cancel(ticket):
+                engine.send((ticket, None))
         case Weights():
             engine.send((ticket, decoder.load(message)))
         case Pause():
