@@ -217,7 +217,8 @@ class Schedule:
                 await self._time_the_load(weights.version)
             start = self._samplers_time()
             async with self._until_stopped():
-                fresh_mismatch = max(fresh_mismatch, await self._serve(weights))
+                if not self.stop.is_set():  # The version before may have been left half loaded.
+                    fresh_mismatch = max(fresh_mismatch, await self._serve(weights))
             now = trio.current_time()
             for name in self.kinds:
                 del self.game.activity.finished[step, name]

@@ -65,7 +65,7 @@ def test_ready_answers_score_the_same_however_the_files_were_saved(azr, tmp_path
     for rows, message in (
         (answers[2:], "no answer to 1 of the 4 problems, such as é0"),
         ([*answers, {"id": "x", "answer": "1"}], "answers.jsonl, line 9: cruxeval-o has no problem x"),
-        ([{"id": "é0"}], "answers.jsonl, line 1: Object missing required field `answer`"),
+        ([{"id": "é0"}], "answers.jsonl, line 1: a line needs the field `answer` or `response`"),
     ):
         write_lines(tmp_path / "answers.jsonl", rows)
         assert message in azr(*command).stderr

@@ -141,7 +141,7 @@ def train_and_save(folder, lora_rank, checkpoints, version=0):
         # Each rank wrote a part of the version, and together they hold what the checkpoint does.
         weights = published[-1].weights
         parts = [load_file(file) for file in Path(weights.folder).glob("*.safetensors")]
-        whole = load_file(checkpoints / "partial-3/model.safetensors")
+        whole = load_file(checkpoints / "partial-3-last/model.safetensors")
         assert len(parts) == dist.get_world_size()
         assert sorted(chain(*parts)) == sorted(whole) == sorted(weights.fingerprints)
         assert all(tensor.equal(whole[name]) for part in parts for name, tensor in part.items())
@@ -152,11 +152,11 @@ def test_two_ranks_give_the_gradients_of_one_and_their_checkpoint_resumes_on_one
     for lora_rank in (0, 4):
         folder = tmp_path / f"lora-{lora_rank}"
         first = read_weights(folder / "partial-1", torch.float32)
-        unbroken = read_weights(folder / "partial-3", torch.float32)
+        unbroken = read_weights(folder / "partial-3-last", torch.float32)
         shutil.rmtree(folder / "partial-2")
-        shutil.rmtree(folder / "partial-3")
+        shutil.rmtree(folder / "partial-3-last")
         train_and_save(tiny, lora_rank, folder, version=1)
-        for name, resumed in read_weights(folder / "partial-3", torch.float32).items():
+        for name, resumed in read_weights(folder / "partial-3-last", torch.float32).items():
             assert (resumed - unbroken[name]).norm() < 0.01 * (first[name] - unbroken[name]).norm(), name
 
 

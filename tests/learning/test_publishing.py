@@ -106,10 +106,11 @@ def test_versions_go_on_while_a_checkpoint_waits_for_its_disk(rank, monkeypatch)
     rank.assert_each_checkpoint_holds_its_version([1, 3])
 
 
-def test_a_model_file_that_cannot_be_written_is_reported(rank, tmp_path):
+def test_a_model_file_that_cannot_be_written_is_reported_and_tried_again_at_the_end(rank, tmp_path):
     (tmp_path / "partial-1" / WEIGHTS).mkdir(parents=True)
     rank.advance_to(1)
     rank.checkpoints.save(1, background=True)
     rank.finish(1)
-    [saved] = rank.saved
-    assert "directory" in saved.error
+    failed, retried = rank.saved
+    assert "directory" in failed.error
+    assert (retried.version, retried.error) == (1, None)

@@ -90,6 +90,7 @@ def test_on_policy_all_three_agree_after_five_updates(
     print(f"{first=:.2g} {last=:.2g} {at_start=:.2g} {saved=:.2g} {exported=:.2g}")
 
 
+@pytest.mark.soak
 def test_a_lora_run_resumes_in_another_precision_and_is_exported_and_scored(azr, lottery, tiny, tmp_path):
     run = tmp_path / "run"
     settings = "steps=2 learner.lora_rank=4 learner.kl_weight=0.1 learner.learning_rate=3e-3"

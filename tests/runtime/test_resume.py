@@ -72,6 +72,7 @@ def test_after_kill_9_the_same_command_resumes_and_nothing_checkpointed_changes(
     assert sorted(path.name[:5] for path in (run / "checkpoints").iterdir()) == ["step-"] * 2
 
 
+@pytest.mark.soak
 def test_sigterm_checkpoints_two_ranks_under_torchrun_and_the_run_resumes_on_one(azr, lottery, tmp_path):
     run, torchrun = tmp_path / "run", f"'{Path(sys.executable).parent}/torchrun','--nproc-per-node=2'"
     launcher = f"learner.launcher=[{torchrun},'--master-addr=127.0.0.1','--master-port={free_port()}']"
@@ -122,6 +123,7 @@ def test_a_dead_rank_takes_the_run_back_to_its_checkpoint(lottery, tmp_path):
 
 
 @pytest.mark.skipif(subprocess.run(["unshare", "-Urm", "true"]).returncode, reason="needs a mount namespace")
+@pytest.mark.soak
 def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_whole(lottery, tmp_path):
     train = shlex.join([sys.executable, "-m", "engine", "train", str(lottery), "--run-dir=disk/run"])
     script = f"""

@@ -142,6 +142,7 @@ def test_a_damaged_checkpoint_is_neither_exported_nor_resumed(azr, run):
     assert contents(run) == before
 
 
+@pytest.mark.soak
 def test_a_run_that_never_finished_a_step_takes_other_settings(azr, lottery, tmp_path):
     (tmp_path / "mine.py").write_text("def reward(*_): return 1 / 0")
     command = ["train", lottery, "--run-dir=run", *sets("steps=1 rewards.custom=mine:reward")]

@@ -56,7 +56,7 @@ def rigged(tmp_path_factory):
         ("builtin", 0),
         pytest.param("builtin", 8, marks=pytest.mark.soak),
         pytest.param("sglang", 0, marks=[pytest.mark.sglang, pytest.mark.soak]),
-        pytest.param("sglang", 8, marks=pytest.mark.sglang),
+        pytest.param("sglang", 8, marks=[pytest.mark.sglang, pytest.mark.soak]),
     ],
 )
 def test_the_whole_loop_raises_a_rewarded_behaviour(
@@ -103,6 +103,7 @@ def test_all_kinds_train_on_two_ranks_in_the_reasoning_style(azr, tiny, tmp_path
     assert sorted(path.name for path in run.iterdir()) == [
         "checkpoints",
         "config.toml",
+        "inputs",
         "lock",
         "logs",
         "model",

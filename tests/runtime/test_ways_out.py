@@ -132,6 +132,7 @@ def test_sigterm_ends_a_run_whose_reward_hangs(lottery, tmp_path):
     assert engine.returncode == 128 + signal.SIGTERM
 
 
+@pytest.mark.soak
 def test_a_second_ctrl_c_ends_a_run_whose_plug_in_blocks_the_engine(lottery, tmp_path, monkeypatch):
     (tmp_path / "stuck.py").write_text(
         "import pathlib, time, msgspec, tests.runs\n"
@@ -206,6 +207,7 @@ def test_a_nan_mismatch_stops_the_run_and_saves_nothing(azr, lottery, tmp_path, 
     assert latest(tmp_path / "run") == 0
 
 
+@pytest.mark.soak
 def test_a_kill_during_the_stops_own_checkpoint_costs_only_the_steps_since_the_last(
     azr, lottery, tmp_path, inject, monkeypatch
 ):

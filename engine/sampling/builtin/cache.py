@@ -38,7 +38,7 @@ class Passage:
 
 
 @dataclass(eq=False)
-class History:
+class CachedHistory:
     """All that a sample attends to: a `prompt` that it shares, if it does, and then its `own` tokens."""
 
     own: Passage
@@ -81,22 +81,22 @@ class PagedCache:
             self.data = self.data.new_empty(0)  # Both might not fit.
             self.data = self.data.new_empty(layers, halves, pages, *page)
 
-    def start(self, tokens: int, samples: int) -> list[History]:
+    def start(self, tokens: int, samples: int) -> list[CachedHistory]:
         """Takes pages for a prompt of so many tokens, and returns the history of each of its samples."""
         prompt = Passage(shared=samples > 1, readers=samples)
         for start in range(0, tokens, PAGE_TOKENS):
             self._add_page(prompt).tokens = min(PAGE_TOKENS, tokens - start)
         if not prompt.shared:
-            return [History(own=prompt)]
-        return [History(own=Passage(shared=False), prompt=prompt) for _ in range(samples)]
+            return [CachedHistory(own=prompt)]
+        return [CachedHistory(own=Passage(shared=False), prompt=prompt) for _ in range(samples)]
 
-    def extend(self, history: History) -> None:
+    def extend(self, history: CachedHistory) -> None:
         """Takes the place for one more token."""
         if history.own.is_full:
             self._add_page(history.own)
         history.own.pages[-1].tokens += 1
 
-    def release(self, history: History) -> None:
+    def release(self, history: CachedHistory) -> None:
         """Frees the pages that no other sample reads."""
         for passage in history.passages:
             passage.readers -= 1

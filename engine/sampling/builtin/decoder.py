@@ -16,7 +16,7 @@ from engine.model.shape import Shape
 from engine.model.tokenizer import Tokenizer
 from engine.node.sampler_memory import MOST_READERS
 from engine.sampling.builtin import paged_attention
-from engine.sampling.builtin.cache import History, PagedCache, pages_for
+from engine.sampling.builtin.cache import CachedHistory, PagedCache, pages_for
 from engine.sampling.builtin.drawing import draw, narrow
 from engine.sampling.builtin.weights import load_weights, prepack
 
@@ -71,7 +71,7 @@ class Decoder:
         self._version = 0
         self._jobs: dict[int, _OpenRequest] = {}  # by ticket
         self._waiting: list[tuple[tuple[int, int, int], _Siblings]] = []  # a heap
-        self._running: dict[_Row, History] = {}
+        self._running: dict[_Row, CachedHistory] = {}
         shape = Shape.of(model.config.to_dict())
         with torch.inference_mode():
             self._cache = PagedCache(shape, model.dtype, model.device, budget.cache_tokens)

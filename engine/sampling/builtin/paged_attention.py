@@ -13,7 +13,7 @@ from torch import Tensor
 
 from engine.model.attention import Causal
 from engine.model.loading import Attend
-from engine.sampling.builtin.cache import History, Page, PagedCache, Passage
+from engine.sampling.builtin.cache import CachedHistory, Page, PagedCache, Passage
 
 
 def prefill(cache: PagedCache, prompts: Sequence[Passage]) -> Attend:
@@ -33,7 +33,7 @@ def prefill(cache: PagedCache, prompts: Sequence[Passage]) -> Attend:
     return attend
 
 
-def decode(cache: PagedCache, histories: Sequence[History]) -> Attend:
+def decode(cache: PagedCache, histories: Sequence[CachedHistory]) -> Attend:
     """Attention for the last token of each history, whose place it fills."""
     last_pages = [history.own.pages[-1] for history in histories]
     places = [[page.index for page in last_pages], [page.tokens - 1 for page in last_pages]]
