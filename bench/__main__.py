@@ -16,6 +16,7 @@ Name = Literal[
     "sampler",
     "learner",
     "lora",
+    "paths",
     "learner-gpu",
     "sampler-gpu",
     "sandbox",

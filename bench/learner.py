@@ -42,7 +42,7 @@ def run() -> Iterator[Measurement]:
     batches = paper_batches(size=4, shrink=16)
     settings = LearnerSettings(micro_batch_tokens=768, recompute=False)
     config = Config(folder, precision=CPU_PRECISION, learner=settings)
-    trainer = Trainer(load_model(folder, "auto", longest=1024), config, torch.device("cpu"))
+    trainer = Trainer(load_model(folder, "auto"), config, torch.device("cpu"))
     peer_model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     update = Update()
     ours = learner_step(trainer, batches, update)

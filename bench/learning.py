@@ -20,7 +20,7 @@ from engine.evaluation.scores import grade_suite
 from engine.evaluation.suite import LoadedSuite
 from engine.evaluation.suites import load_suites
 from engine.messages import Weights
-from engine.model.shape import Shape
+from engine.model.survey import read_shape
 from engine.model.tokenizer import Tokenizer
 from engine.node.memory_plan import cpu_plan
 from engine.node.placement import Devices
@@ -83,7 +83,7 @@ def _curve(run: azr.Run, scores: Mapping[tuple[azr.Run, int], float]) -> list[_P
 async def _score(config: Config, suite: LoadedSuite, models: Sequence[Path]) -> list[float]:
     """Each model's pass@1, through one sampler."""
     base = Path(config.model)
-    shape = Shape.read(base)
+    shape = read_shape(base)
     cores = Devices(gpus=[], threads=usable_cores())
     scores = []
     async with open_builtin(config, base, [cores], cpu_plan(config, shape).sampler, base.parent) as sampler:

@@ -63,7 +63,7 @@ def _trainer(lora_rank: int) -> Trainer:
     """This process's one trainer."""
     start_lone_rank("gloo")
     config = _config(lora_rank)
-    return Trainer(load_model(config.model, "auto", longest=1024), config, torch.device("cpu"))
+    return Trainer(load_model(config.model, "auto"), config, torch.device("cpu"))
 
 
 def _step(lora_rank: int) -> float:

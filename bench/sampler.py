@@ -11,7 +11,7 @@ from engine.config import Config
 from engine.messages import Request
 from engine.model.folder import fetch
 from engine.model.loading import load_model, torch_dtype
-from engine.model.shape import Shape
+from engine.model.survey import read_shape
 from engine.model.tokenizer import Tokenizer
 from engine.node.sampler_memory import cpu_budget
 from engine.sampling.builtin.decoder import Decoder
@@ -50,8 +50,8 @@ def _measure(name: str, load: SamplingLoad) -> Measurement:
     peer_model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
     tokenizer = Tokenizer(folder)
     tokenizer.end_ids.clear()
-    model = load_model(str(folder), dtype, max(load.prompt_lengths) + load.new_tokens)
-    budget = cpu_budget(Config(load.model, precision=CPU_PRECISION), Shape.read(folder))
+    model = load_model(str(folder), dtype)
+    budget = cpu_budget(Config(load.model, precision=CPU_PRECISION), read_shape(folder))
     return against_generate(name, load, Decoder(model, tokenizer, budget), peer_model)
 
 

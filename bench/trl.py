@@ -32,7 +32,7 @@ from engine.learning.trainer import Trainer
 from engine.messages import Batch, Request, Sample, Update
 from engine.model.folder import fetch
 from engine.model.loading import load_model
-from engine.model.shape import Shape
+from engine.model.survey import read_shape
 from engine.model.tokenizer import Tokenizer
 from engine.node.sampler_memory import cpu_budget
 from engine.sampling.agreement import check_tokens
@@ -91,9 +91,9 @@ def _azr_step(folder: Path, scratch: str) -> Callable[[_StepLoad], int]:
     prompt_tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     settings = LearnerSettings(micro_batch_tokens=1024, recompute=False)
     config = Config(str(folder), precision=CPU_PRECISION, learner=settings)
-    budget = cpu_budget(config, Shape.read(folder))
-    decoder = Decoder(load_model(str(folder), CPU_PRECISION, longest=512), tokenizer, budget)
-    trainer = Trainer(load_model(str(folder), "auto", longest=512), config, torch.device("cpu"))
+    budget = cpu_budget(config, read_shape(folder))
+    decoder = Decoder(load_model(str(folder), CPU_PRECISION), tokenizer, budget)
+    trainer = Trainer(load_model(str(folder), "auto"), config, torch.device("cpu"))
 
     def roll_out(load: _StepLoad) -> list[Rollout]:
         prompts = prompt_tokenizer(load.prompts)["input_ids"]

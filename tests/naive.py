@@ -8,7 +8,7 @@ from torch.distributed.tensor import distribute_tensor
 from engine.config import Config, SelfPlay
 from engine.learning.trainer import MASTER, Trainer
 from engine.messages import Batch, RankBudget, Sample, Update
-from engine.model.loading import load_model
+from engine.model.loading import load_to_train
 from tests.tiny import adapted, perturbed, plain_distributions, plain_logprobs, plain_model, trained
 
 CPU = torch.device("cpu")
@@ -65,7 +65,7 @@ def make_trainer(folder, settings, precision="float32", device=CPU, temperature=
     config = Config(
         str(folder), precision=precision, learner=settings, selfplay=SelfPlay(temperature=temperature)
     )
-    return Trainer(load_model(str(folder), "auto", 128), config, device, budget)
+    return Trainer(load_to_train(str(folder), precision), config, device, budget)
 
 
 def gradient_error(folder, settings, precision="float32", device=CPU, sizes=(4, 6), budget=ROOMY, idle=()):

@@ -17,7 +17,7 @@ from engine.messages import Batch, Request, Sample, SamplerBudget, Update
 from engine.model.attention import Causal
 from engine.model.loading import load_model, torch_dtype
 from engine.model.memory import rank_bytes
-from engine.model.shape import Shape
+from engine.model.survey import read_shape
 from engine.model.tokenizer import Tokenizer
 from engine.monitor.metrics import Metrics
 from engine.node.gpus import visible_gpus
@@ -46,13 +46,18 @@ def one_rank():
 
 
 @pytest.mark.parametrize("precision", [BFLOAT16, "float32"])
-def test_attention_matches_the_cpus_with_a_shared_prompt(precision):
+@pytest.mark.parametrize("window", [None, 5])
+def test_attention_matches_the_cpus_with_a_shared_prompt(precision, window):
     query, key, value = (torch.randn(30, heads, 64) for heads in (4, 2, 2))
     index = torch.tensor([*range(14), *range(9), *range(14, 20), *range(20, 30)])
 
     def attend(device, dtype):
         causal = Causal([14, 6, 10], device, [14, 15, 10], index.to(device))
-        return causal(0, *(tensor.to(device, dtype) for tensor in (query, key, value)), None).float().cpu()
+        return (
+            causal(0, *(tensor.to(device, dtype) for tensor in (query, key, value)), None, window)
+            .float()
+            .cpu()
+        )
 
     assert (
         attend(GPU, torch_dtype(precision)) - attend(torch.device("cpu"), torch.float32)
@@ -81,13 +86,13 @@ def wide(tmp_path_factory):
 def test_the_memory_plan_covers_a_ranks_real_peak(one_rank, wide, lora_rank, keeps, precision):
     config = Config(str(wide), precision=precision, learner=LearnerSettings(lora_rank=lora_rank))
     budget = replace(BUDGETS[keeps], chunk_logits=2**28)
-    planned = sum(rank_bytes(Shape.read(wide), config, 1, budget).values())
+    planned = sum(rank_bytes(read_shape(wide), config, 1, budget).values())
     if planned > 0.9 * visible_gpus()[0].memory:
         pytest.skip("needs a larger GPU")
     gc.collect()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    trainer = Trainer(load_model(str(wide), "auto", 128), config, GPU, budget)
+    trainer = Trainer(load_model(str(wide), "auto"), config, GPU, budget)
     samples = [Sample([first] * 6144, [2] * 8096, [-12.0] * 8096, 1.0, 1.0) for first in range(2)]
     samples += [Sample([3] * 6144, [2] * 160, [-12.0] * 160, 1.0, 1.0)] * 64
     trainer.accumulate(Batch("longest", samples, last=True), Update())
@@ -99,7 +104,7 @@ def test_the_memory_plan_covers_a_ranks_real_peak(one_rank, wide, lora_rank, kee
 @pytest.mark.parametrize("precision", [BFLOAT16, "float32"])
 @pytest.mark.parametrize("cache_tokens", [600, 10_000])
 def test_the_builtin_sampler(tiny, precision, cache_tokens):
-    model = load_model(str(tiny), torch_dtype(precision), 512).to(GPU)
+    model = load_model(str(tiny), torch_dtype(precision)).to(GPU)
     budget = SamplerBudget(math.inf, cache_tokens, max_running=64, prefill_tokens=200)
     decoder = Decoder(model, Tokenizer(tiny), budget)
     prompts = [list(range(length)) for length in (70, 3, 130, 64)]

@@ -23,6 +23,7 @@ from engine.messages import ModelSource, SamplerBudget, Weights
 from engine.model.files import holds_float32, read_adapter
 from engine.model.folder import locate
 from engine.model.shape import Shape
+from engine.model.survey import read_shape
 from engine.model.tokenizer import Tokenizer
 from engine.node.driver import check_driver
 from engine.node.gpus import Gpu, usable_gpus
@@ -30,7 +31,7 @@ from engine.node.memory_plan import GpuMemory, cpu_plan
 from engine.node.placement import Placement, place
 from engine.node.precision import settle_precision
 from engine.node.restarts import Restarts
-from engine.sampling.backend import settle_backend_here
+from engine.sampling.backend import settle_backend_here, suit_backend
 from engine.sampling.launch import open_sampler
 from engine.selfplay.user_code import locating_user_errors
 from engine.store.database import is_run
@@ -169,7 +170,8 @@ async def _ask(
     model = Path(source.folder)
     adapter = read_adapter(_weights(source))
     config = replace(config, learner=replace(config.learner, lora_rank=adapter.rank if adapter else 0))
-    shape = Shape.read(model)
+    shape = read_shape(model)
+    config = suit_backend(config, shape)
     placement, budget = _place_samplers(config, shape, gpus)
     tokenizer = Tokenizer(model, config.selfplay.chat)
     activity = Activity()

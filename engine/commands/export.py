@@ -6,9 +6,9 @@ import tempfile
 from pathlib import Path
 from typing import get_args
 
+import msgspec
 import peft
 import torch
-import transformers
 from torch import Tensor
 
 from engine.config import Precision
@@ -16,8 +16,9 @@ from engine.errors import AzrError, suggest
 from engine.learning.checkpoint import read_weights
 from engine.learning.publishing import PolicyWriter
 from engine.model import files as model_files
-from engine.model.folder import fetch_tokenizer, locate
-from engine.model.loading import torch_dtype
+from engine.model.folder import fetch, fetch_tokenizer, locate
+from engine.model.loading import load_model, torch_dtype
+from engine.model.names import FileLayout
 from engine.store.checkpoints import Checkpoints
 from engine.store.inputs import KEPT_MODEL_FILES
 from engine.store.run import Run, RunLike, open_run
@@ -66,6 +67,9 @@ def export(
         else:
             dtype = dtype or precision
             tensors = read_weights(checkpoints.path(step), torch_dtype(dtype))
+            original = _original(checkpoints.path(step))
+            layout = FileLayout(like, original.tensors)
+            tensors = layout.whole(tensors, lambda: fetch(source.config.model, original.revision))
             _write_model(tensors, like, dtype, partial)
         partial.rename(target)
     finally:
@@ -91,6 +95,13 @@ def _model_files(run: Run) -> Path:
     return fetch_tokenizer(run.config.model)
 
 
+def _original(checkpoint: Path) -> model_files.OriginalModel:
+    file = checkpoint / model_files.ORIGINAL
+    if not file.exists():
+        return model_files.OriginalModel()
+    return msgspec.json.decode(file.read_bytes(), type=model_files.OriginalModel)
+
+
 def _write_model(tensors: dict[str, Tensor], like: Path, dtype: Precision, folder: Path) -> None:
     PolicyWriter(model_files.model_config(like, dtype)).write(tensors, folder)
 
@@ -108,7 +119,7 @@ def _write_merged(
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         _write_adapter(checkpoints, step, "float32", Path(scratch))
         base = Path(locate(scratch).folder)
-        model = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch_dtype(precision))
+        model = load_model(str(base), torch_dtype(precision))
         merged = peft.PeftModel.from_pretrained(model.to(torch.float32), scratch).merge_and_unload()
     tensors = {name: weight.detach().to(torch_dtype(dtype)) for name, weight in merged.named_parameters()}
-    _write_model(tensors, base, dtype, folder)
+    _write_model(FileLayout.read(base).whole(tensors, lambda: base), base, dtype, folder)

@@ -165,6 +165,8 @@ def _announce(setup: RunSetup, directory: RunDir, opening: _Opening, monitor: Mo
         "run started",
         directory=str(opening.path),
         model=config.model,
+        path="packed" if setup.model.shape.packed else "plain",
+        frame=_frame_name(setup),
         precision=config.dtype,
         placement=config.placement,
         sampler=config.sampler.backend,
@@ -172,7 +174,6 @@ def _announce(setup: RunSetup, directory: RunDir, opening: _Opening, monitor: Mo
     )
     log.debug(
         "settled",
-        chat=setup.model.tokenizer.chat,
         placement=repr(setup.node.placement),
         memory=repr(setup.node.memory),
     )
@@ -184,3 +185,9 @@ def _announce(setup: RunSetup, directory: RunDir, opening: _Opening, monitor: Mo
         log.info("changed", **opening.changes)
     for folder in opening.damaged:
         log.warning("a damaged checkpoint was set aside", folder=str(folder))
+
+
+def _frame_name(setup: RunSetup) -> str:
+    if setup.config.selfplay.style == "compact":
+        return "none"
+    return "chat template" if setup.model.tokenizer.chat else "base model"

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from threading import Thread
 
+import msgspec
 import torch
 import torch.distributed as dist
 from safetensors import SafetensorError
@@ -23,7 +24,9 @@ from engine.learning.groups import from_first_rank
 from engine.learning.publishing import PolicyWriter
 from engine.learning.trainer import MASTER, Trainer
 from engine.messages import LearnerSetup, Saved
+from engine.model.files import ORIGINAL, OriginalModel
 from engine.model.loading import torch_dtype
+from engine.model.names import FileLayout
 from engine.support.folders import FollowedFolder
 
 
@@ -41,6 +44,9 @@ class CheckpointWriter:
         group: dist.ProcessGroup,
     ) -> None:
         self._trainer = trainer
+        self._revision = setup.model.revision
+        self._original = Path(setup.model.folder)
+        self._layout = None if trainer.adapter else FileLayout.read(self._original)
         self._dtype = torch_dtype(setup.config.dtype)
         self._report = report
         self._group = group
@@ -85,12 +91,20 @@ class CheckpointWriter:
         try:
             write()
             if dist.get_rank() == 0:  # Reading the weights back takes nothing from the GPUs.
-                self._files.write(read_weights(folder, self._dtype), folder)
+                self._write_policy(folder)
         except (CheckpointException, SafetensorError, OSError) as error:
             cause = _cause(error)
         if from_first_rank(cause, self._group) is None:
             self._latest = version
         self._report(Saved(version, str(folder), error=cause))
+
+    def _write_policy(self, folder: Path) -> None:
+        tensors = read_weights(folder, self._dtype)
+        if self._layout:
+            tensors = self._layout.whole(tensors, lambda: self._original)
+            original = OriginalModel(self._layout.index, self._revision)
+            (folder / ORIGINAL).write_bytes(msgspec.json.encode(original))
+        self._files.write(tensors, folder)
 
 
 def restore(trainer: Trainer, checkpoint: str, group: dist.ProcessGroup) -> None:

@@ -33,6 +33,12 @@ def split(
     return sorted(micro_batches, key=lambda dealt: sum(map(cost, dealt)), reverse=True)
 
 
+def one_by_one(samples: Sequence[Sample], ranks: int, cost: Callable[[Group], float]) -> list[list[Group]]:
+    """As `split`, but with each sample in a micro-batch of its own."""
+    micro_batches = [[group] for group in sorted(([sample] for sample in samples), key=cost, reverse=True)]
+    return micro_batches + [[] for _ in range(-len(samples) % ranks)]
+
+
 def _deal(
     groups: Sequence[Group], count: int, budget: int, cost: Callable[[Group], float]
 ) -> list[list[Group]] | None:

@@ -1,4 +1,7 @@
-"""The clipped objective with its entropy bonus, computed a chunk of logits at a time."""
+"""The clipped objective with its entropy bonus, computed a chunk of logits at a time.
+
+Logits are made of hidden states and a head. Where the head is None, the hidden states are logits already.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -63,19 +66,20 @@ class ClippedObjective:
         return gap_C.exp() - gap_C - 1
 
 
-def _chunks(hidden_RE: Tensor, head_VE: Tensor, chunk_logits: int) -> list[slice]:
+def _chunks(hidden_RE: Tensor, head_VE: Tensor | None, chunk_logits: int) -> list[slice]:
     """The runs of rows whose logits are made together."""
-    rows = max(1, chunk_logits // len(head_VE))
+    rows = max(1, chunk_logits // (hidden_RE.shape[1] if head_VE is None else len(head_VE)))
     return [slice(start, start + rows) for start in range(0, len(hidden_RE), rows)]
 
 
-def _distributions(hidden_CE: Tensor, head_VE: Tensor, temperature: float) -> Tensor:
+def _distributions(hidden_CE: Tensor, head_VE: Tensor | None, temperature: float) -> Tensor:
     """Each row's logprobs over the whole vocabulary."""
-    return (hidden_CE @ head_VE.T).float().div_(temperature).log_softmax(-1)
+    logits_CV = hidden_CE.clone() if head_VE is None else hidden_CE @ head_VE.T
+    return logits_CV.float().div_(temperature).log_softmax(-1)
 
 
 def chunked_logprobs(
-    hidden_RE: Tensor, head_VE: Tensor, targets_R: Tensor, temperature: float, chunk_logits: int
+    hidden_RE: Tensor, head_VE: Tensor | None, targets_R: Tensor, temperature: float, chunk_logits: int
 ) -> Tensor:
     """The logprob of each row's target."""
     parts = [
@@ -87,7 +91,7 @@ def chunked_logprobs(
 
 def chunked_loss(
     hidden_RE: Tensor,
-    head_VE: Tensor,
+    head_VE: Tensor | None,
     targets_R: Tensor,
     temperature: float,
     chunk_logits: int,
@@ -127,7 +131,7 @@ class _ChunkedLoss(torch.autograd.Function):
     def forward(
         ctx: Any,
         hidden_RE: Tensor,
-        head_VE: Tensor,
+        head_VE: Tensor | None,
         targets_R: Tensor,
         temperature: float,
         chunk_logits: int,
@@ -135,18 +139,20 @@ class _ChunkedLoss(torch.autograd.Function):
     ) -> Tensor:
         loss = torch.zeros((), device=hidden_RE.device)
         d_hidden_RE = torch.empty_like(hidden_RE)
-        d_head_VE = torch.zeros_like(head_VE, dtype=torch.float32) if head_VE.requires_grad else None
+        d_head_VE = None
+        if head_VE is not None and head_VE.requires_grad:
+            d_head_VE = torch.zeros_like(head_VE, dtype=torch.float32)
         for chunk in _chunks(hidden_RE, head_VE, chunk_logits):
             logprobs_CV = _distributions(hidden_RE[chunk], head_VE, temperature)
             part, d_logits_CV = _differentiate(logprobs_CV, targets_R[chunk], temperature, objective, chunk)
-            d_logits_CV = d_logits_CV.to(head_VE.dtype)
+            d_logits_CV = d_logits_CV.to(hidden_RE.dtype)
             loss += part
-            d_hidden_RE[chunk] = d_logits_CV @ head_VE
+            d_hidden_RE[chunk] = d_logits_CV if head_VE is None else d_logits_CV @ head_VE
             if d_head_VE is not None:
                 d_head_VE += d_logits_CV.T @ hidden_RE[chunk]
             del logprobs_CV, d_logits_CV  # before the next chunk is made
         if d_head_VE is not None:
-            d_head_VE = d_head_VE.to(head_VE.dtype)
+            d_head_VE = d_head_VE.to(hidden_RE.dtype)
         ctx.save_for_backward(d_hidden_RE, d_head_VE)
         return loss
 

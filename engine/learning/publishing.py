@@ -22,6 +22,7 @@ from engine.learning.trainer import Trainer
 from engine.messages import CheckText, LearnerSetup, Published, Update, Weights
 from engine.model import files as model_files
 from engine.model import lora
+from engine.model.names import FileLayout
 from engine.support.folders import FollowedFolder
 
 
@@ -81,6 +82,9 @@ class Publisher:
         self._setup = setup
         self._report = report
         self._files = PolicyWriter.of(trainer, setup)
+        # SGLang knows tensors as the model's files have them, and the built-in sampler as the model does.
+        renames = setup.config.sampler.backend == "sglang" and not trainer.adapter
+        self._layout = FileLayout.read(Path(setup.model.folder)) if renames else None
         self._group = new_host_group()
         local_ranks: int = from_first_rank(int(os.environ.get("LOCAL_WORLD_SIZE", 1)), self._group)
         self._writers = 1 if trainer.adapter else local_ranks  # An adapter is one file.
@@ -102,6 +106,8 @@ class Publisher:
             self._thread.join()
 
     def _write(self, part: dict[str, Tensor], version: int, check: CheckText, update: Update) -> None:
+        if self._layout:
+            part = self._layout.stored(part)
         while True:
             made = None if dist.get_rank() else _new_folder(version, self._parents[0].path)
             folder: Path = from_first_rank(made, self._group)

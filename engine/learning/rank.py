@@ -16,7 +16,7 @@ from engine.learning.publishing import Publisher
 from engine.learning.rate import learning_rate
 from engine.learning.trainer import Trainer
 from engine.messages import LearnerSetup, Order, Report, Stop, Stopped, Trained, Update
-from engine.model.loading import limit_memory, load_model, pick_device
+from engine.model.loading import limit_memory, load_to_train, pick_device
 from engine.node.link import EngineLink
 
 _PR_SET_PDEATHSIG = 1
@@ -77,7 +77,7 @@ def main() -> None:
     if dist.get_world_size() != config.learner.ranks:
         raise AzrError(f"learner.ranks is {config.learner.ranks}, but {dist.get_world_size()} were launched.")
     limit_memory(device, setup.budget.limit)
-    model = load_model(setup.model.folder, "auto", config.selfplay.longest)
+    model = load_to_train(setup.model.folder, config.dtype)
     trainer = Trainer(model, config, device, setup.budget, setup.model.adapter)
     publisher = Publisher(trainer, setup, engine.report)
     checkpoint_group = new_host_group()

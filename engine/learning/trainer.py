@@ -16,14 +16,15 @@ from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 from engine.config import Config
-from engine.learning.dealing import flops, size, split
+from engine.learning.dealing import flops, one_by_one, size, split
 from engine.learning.loss import ClippedObjective, Objective, chunked_logprobs, chunked_loss
 from engine.learning.packing import Pack, pack
 from engine.learning.snapshot import deal_tensors, host_tensors
 from engine.messages import Batch, BatchStats, CheckText, RankBudget, Sample, Update
 from engine.model import lora
-from engine.model.loading import Model, blocks, hidden_states, torch_dtype
-from engine.model.shape import Shape
+from engine.model.forward import hidden_states, plain_logits
+from engine.model.loading import torch_dtype
+from engine.model.structure import Model, blocks, is_packed, shape_of
 
 MASTER = "/master"  # ends a weight's key in a checkpoint
 
@@ -38,8 +39,12 @@ class _Policy(nn.Module):
 
     def forward(self, pack: Pack, temperature: float, objective: Objective | None = None) -> Tensor:
         """The loss or, with no objective, the logprobs of the response tokens."""
-        hidden_RE = hidden_states(self.model, pack.tokens_T, pack.positions_T, pack.attend)[pack.rows_R]
-        head_VE = self.model.get_output_embeddings().weight
+        if is_packed(self.model):
+            hidden_RE = hidden_states(self.model, pack.tokens_T, pack.positions_T, pack.attend)[pack.rows_R]
+            head_VE = self.model.get_output_embeddings().weight
+        else:  # The pack holds one sample, and the model applies its own head.
+            hidden_RE = plain_logits(self.model, pack.tokens_T, last=len(pack.rows_R))
+            head_VE = None
         if objective is None:
             return chunked_logprobs(hidden_RE, head_VE, pack.targets_R, temperature, self._chunk_logits)
         return chunked_loss(hidden_RE, head_VE, pack.targets_R, temperature, self._chunk_logits, objective)
@@ -69,7 +74,7 @@ class Trainer:
         self._rank = dist.get_rank()
         self._ranks = dist.get_world_size()
         self._mesh = init_device_mesh(device.type, (self._ranks,))
-        self._shape = Shape.of(model.config.to_dict())
+        self._shape = shape_of(model)
         self._budget = budget
 
         self.adapter = lora.adapter_config(model, settings) if settings.lora_rank else None
@@ -90,7 +95,10 @@ class Trainer:
         """Adds the batch's gradient, and counts its statistics and all ranks' work into `update`."""
         cost = partial(flops, self._shape, self._settings.lora_rank)
         samples = self._with_gradient(batch.samples)
-        micro_batches = split(samples, self._settings.micro_batch_tokens, self._ranks, cost)
+        if self._shape.packed:
+            micro_batches = split(samples, self._settings.micro_batch_tokens, self._ranks, cost)
+        else:
+            micro_batches = one_by_one(samples, self._ranks, cost)
         if batch.last and not samples:
             micro_batches = [[]] * self._ranks  # The step's last pass gathers its gradient.
         mine = micro_batches[self._rank :: self._ranks]

@@ -43,13 +43,17 @@ class Causal:
             for sizes in (self._queries, self._keys)
         ]
 
-    def __call__(self, _layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    def __call__(
+        self, _layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
+    ) -> Tensor:
         if not _is_gpu(self._device) or sum(self._keys) <= KEYS_PER_TOKEN * len(query):
-            return self._attend(query, key, value, scale)
+            return self._attend(query, key, value, scale, window)
         # Many short runs after a long prompt. A part's keys are dropped, and gathered again for its gradient.
         queries = query.split([sum(part._queries) for part in self._parts])
         outputs = [
-            checkpoint(part._attend, own, key, value, scale, use_reentrant=False, preserve_rng_state=False)
+            checkpoint(
+                part._attend, own, key, value, scale, window, use_reentrant=False, preserve_rng_state=False
+            )
             for part, own in zip(self._parts, queries, strict=True)
         ]
         return torch.cat(outputs)
@@ -65,18 +69,22 @@ class Causal:
             for span, index in zip(spans, indices, strict=True)
         ]
 
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    def _attend(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
+    ) -> Tensor:
         if self._key_index is not None:
             key = key.index_select(0, self._key_index)
             value = value.index_select(0, self._key_index)
         on_gpu = _is_gpu(self._device)
         if on_gpu and query.dtype == torch.bfloat16:
-            return self._flash(query, key, value, scale)
+            return self._flash(query, key, value, scale, window)
         attend_run = _attend_run_on_gpu if on_gpu else _attend_run_on_cpu
         runs = zip(query.split(self._queries), key.split(self._keys), value.split(self._keys), strict=True)
-        return torch.cat([attend_run(*run, scale) for run in runs])
+        return torch.cat([attend_run(*run, scale, window) for run in runs])
 
-    def _flash(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    def _flash(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
+    ) -> Tensor:
         """All runs in one kernel, which needs a GPU and bf16."""
         from torch.nn.attention.varlen import varlen_attn
 
@@ -90,7 +98,7 @@ class Causal:
             key_starts,
             *longest,
             scale=scale,
-            window_size=(-1, 0),
+            window_size=(window - 1 if window and window < max(self._keys) else -1, 0),
             enable_gqa=True,
         )
         assert isinstance(output, Tensor)
@@ -114,7 +122,9 @@ def _spans(sizes: Sequence[int], limit: int) -> Iterator[slice]:
     yield slice(start, len(sizes))
 
 
-def _attend_run_on_gpu(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+def _attend_run_on_gpu(
+    query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
+) -> Tensor:
     """Attention in fp32 for one run, whose queries are the last of its keys."""
     from torch.nn.attention.bias import causal_lower_right
 
@@ -123,26 +133,36 @@ def _attend_run_on_gpu(query: Tensor, key: Tensor, value: Tensor, scale: float |
     # With fewer key heads than query heads, torch falls back on a kernel that holds all T * S scores.
     key, value = (tensor.repeat_interleave(H // K, dim=1) for tensor in (key, value))
     query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
-    output = scaled_dot_product_attention(query, key, value, causal_lower_right(T, S), scale=scale)
+    mask = _mask(T, S, window, query.device) if window and window < S else causal_lower_right(T, S)
+    output = scaled_dot_product_attention(query, key, value, mask, scale=scale)
     return output[0].transpose(0, 1)
 
 
-def _attend_run_on_cpu(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+def _attend_run_on_cpu(
+    query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
+) -> Tensor:
     """Attention for one run, whose queries are the last of its keys."""
     T, H, D = query.shape
     S, K, _ = key.shape
     dtype = query.dtype
-    if dtype == torch.bfloat16 and T * S in _PLAIN_PAIRS:
+    windowed = window is not None and window < S
+    if dtype == torch.bfloat16 and T * S in _PLAIN_PAIRS and not windowed:
         query_KXD = query.reshape(T, K, -1, D).permute(1, 2, 0, 3).reshape(K, -1, D)
         probs_KXS = _Probabilities.apply(query_KXD, key.transpose(0, 1).contiguous(), T, scale or D**-0.5)  # type: ignore[no-untyped-call]
         output_KXD: Tensor = probs_KXS @ value.transpose(0, 1).contiguous()
         return output_KXD.view(H, T, D).transpose(0, 1)
-    mask = query.new_ones(T, S, dtype=torch.bool).tril(S - T) if S > T else None
+    mask = _mask(T, S, window, query.device) if S > T or windowed else None
     query, key, value = (tensor.float().transpose(0, 1)[None] for tensor in (query, key, value))
     output = scaled_dot_product_attention(
-        query, key, value, mask, is_causal=S == T, scale=scale, enable_gqa=True
+        query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=True
     )
     return output[0].transpose(0, 1).to(dtype)
+
+
+def _mask(T: int, S: int, window: int | None, device: torch.device) -> Tensor:
+    """Which keys each query sees."""
+    mask_TS = torch.ones(T, S, dtype=torch.bool, device=device).tril(S - T)
+    return mask_TS.triu(S - T - window + 1) if window else mask_TS
 
 
 class _Probabilities(torch.autograd.Function):

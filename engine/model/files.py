@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 
 from engine.config import Precision
 from engine.errors import AzrError
@@ -19,7 +19,25 @@ ADAPTER_CONFIG = "adapter_config.json"
 # A version of the policy consists of one of each.
 POLICY_SETTINGS = (CONFIG, ADAPTER_CONFIG)
 POLICY_WEIGHTS = (WEIGHTS, ADAPTER_WEIGHTS)
-_TOKENIZER_FILES = ("*token*", "generation_config.json", "*.jinja", "vocab.json", "merges.txt")
+_TOKENIZER_FILES = (
+    "*token*",
+    "*processor_config.json",
+    "generation_config.json",
+    "*.jinja",
+    "vocab.json",
+    "merges.txt",
+)
+ORIGINAL = "original.json"  # in a checkpoint of a whole model
+
+# The sizes of each tensor in a model's files, by name.
+TensorIndex = dict[str, list[int]]
+
+
+class OriginalModel(msgspec.Struct):
+    """What an export must know of the model that a run started from. Format 1 records none of it."""
+
+    tensors: TensorIndex = {}
+    revision: str | None = None
 
 
 class AdapterInfo(msgspec.Struct):
@@ -42,6 +60,18 @@ def read_adapter(folder: Path) -> AdapterInfo | None:
         raise AzrError(f"{file} does not describe a LoRA adapter: {error}") from None
 
 
+def read_index(folder: Path) -> TensorIndex:
+    """Reads only the files' headers."""
+    index: TensorIndex = {}
+    for path in folder.glob(WEIGHT_PARTS):
+        try:
+            with safe_open(path, "numpy") as file:
+                index |= {name: file.get_slice(name).get_shape() for name in file.offset_keys()}
+        except SafetensorError as error:
+            raise AzrError(f"{path} is damaged or incomplete: {error}. Copy or download it again.") from None
+    return index
+
+
 def holds_float32(folder: Path) -> bool:
     """Whether the folder's matrices are stored in float32, so that bfloat16 would round them."""
     for path in folder.glob("*.safetensors"):
@@ -55,8 +85,10 @@ def holds_float32(folder: Path) -> bool:
 def model_config(source: Path, dtype: Precision) -> dict[str, Any]:
     """The config.json of `source`, for a copy of it whose weights are in `dtype`."""
     settings = json.loads((source / CONFIG).read_bytes())
-    settings.pop("torch_dtype", None)
-    return {**settings, "dtype": dtype}
+    for part in (settings, settings.get("text_config", {})):
+        part.pop("torch_dtype", None)
+        part["dtype"] = dtype
+    return dict(settings)
 
 
 def write_json(path: Path, settings: dict[str, Any]) -> None:

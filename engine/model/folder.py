@@ -8,23 +8,27 @@ from msgspec.structs import replace
 
 from engine.errors import AzrError
 from engine.messages import ModelSource
-from engine.model.files import CONFIG, read_adapter
+from engine.model.files import CONFIG, WEIGHT_PARTS, TensorIndex, read_adapter, read_index
 from engine.model.shape import QWEN, Shape
+from engine.model.survey import read_shape
 from engine.support import hub
 
 _ALL_BUT_WEIGHTS = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
 
 
 def fetch(model: str, revision: str | None = None) -> Path:
-    """The folder of a whole model. `model` is a path or a Hugging Face id."""
-    _refuse_adapter(model)
-    wanted = (*_ALL_BUT_WEIGHTS, "model*.safetensors")
-    return _fetch(model, wanted, required=(CONFIG, "tokenizer.json", "*.safetensors"), revision=revision)
+    """The folder of a whole model. `model` is a path or a Hugging Face id.
+
+    One that cannot be trained is refused before its weights are downloaded.
+    """
+    _survey(model, revision)
+    fetch_tokenizer(model, revision)
+    return _fetch(model, (*_ALL_BUT_WEIGHTS, WEIGHT_PARTS), required=[WEIGHT_PARTS], revision=revision)
 
 
-def fetch_tokenizer(model: str) -> Path:
+def fetch_tokenizer(model: str, revision: str | None = None) -> Path:
     """A folder with the model's tokenizer. No weights are downloaded."""
-    return _fetch(model, _ALL_BUT_WEIGHTS, required=["tokenizer.json"])
+    return _fetch(model, _ALL_BUT_WEIGHTS, required=["tokenizer.json"], revision=revision)
 
 
 def fetch_shape(model: str) -> Shape:
@@ -32,8 +36,22 @@ def fetch_shape(model: str) -> Shape:
     qwen = re.fullmatch(r"Qwen/Qwen2\.5(?:-Coder)?-([\d.]+B)(?:-Instruct)?", model)
     if qwen and qwen[1] in QWEN and not Path(model).is_dir():
         return QWEN[qwen[1]]
+    return _survey(model)
+
+
+def _survey(model: str, revision: str | None = None) -> Shape:
     _refuse_adapter(model)
-    return Shape.read(_fetch(model, [CONFIG], required=[CONFIG]))
+    folder = _fetch(model, [CONFIG], required=[CONFIG], revision=revision)
+    return read_shape(folder, _fetch_index(model, folder), name=model)
+
+
+def _fetch_index(model: str, folder: Path) -> TensorIndex:
+    """The index of all of the model's tensors, from the hub unless they are all here."""
+    parts = list(folder.glob(WEIGHT_PARTS))
+    is_whole = any(part.name == "model.safetensors" or f"-of-{len(parts):05}." in part.name for part in parts)
+    if is_whole or Path(model).expanduser().is_dir():
+        return read_index(folder)
+    return hub.tensor_sizes(model, revision=folder.name)
 
 
 def locate(model: str) -> ModelSource:

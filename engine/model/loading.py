@@ -1,12 +1,7 @@
-"""Loads a transformers model whose attention is supplied with each call.
-
-The learner and the built-in sampler both run the model's own code on one flat row of tokens. All that they
-change is which keys a query sees. Shapes are in the names: T tokens, H query heads, K key heads, D the head
-size, E the hidden size, V the vocabulary.
-"""
+"""Loads a transformers model, and refuses one that would not be what its files hold."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,16 +9,13 @@ from typing import Any
 import torch
 import transformers
 from safetensors import safe_open
-from torch import Tensor, nn
+from torch import nn
 
 from engine.config import Precision
 from engine.errors import AzrError
-
-# (layer, query_THD, key_TKD, value_TKD, scale) -> output_THD
-Attend = Callable[[int, Tensor, Tensor, Tensor, float | None], Tensor]
-Model = transformers.PreTrainedModel
-
-_LOGIT_TRANSFORMS = ("attn_logit_softcapping", "final_logit_softcapping", "logit_scale", "logits_scaling")
+from engine.model.files import TensorIndex
+from engine.model.structure import PACKED_ATTENTION, Model, blocks_name, keep_only_text, text_config
+from engine.model.trial import packs_exactly
 
 
 def pick_device() -> torch.device:
@@ -50,22 +42,86 @@ def torch_dtype(precision: Precision) -> torch.dtype:
     return torch.float32 if precision == "float32" else torch.bfloat16
 
 
-def load_model(folder: str, dtype: torch.dtype | str, longest: int) -> Model:
-    """Loads a model. Refuses one whose logits here would not be transformers', on up to `longest` tokens."""
+def load_model(folder: str, dtype: torch.dtype | str) -> Model:
+    """The text part of a model, on the packed path if that is right for it."""
+    return _on_its_path(_load(Path(folder), folder, dtype=dtype))
+
+
+def load_to_train(folder: str, precision: Precision) -> Model:
+    """The model with weights as exact as its files, and constants as exact as a sampler's."""
+    return load_model(folder, torch.float32 if precision == "float32" else "auto")
+
+
+def load_skeleton(folder: Path, index: TensorIndex) -> Model:
+    """As `load_model` would give it, but with no data. With no `index`, its tensors are not checked."""
+    if not index:
+        with torch.device("meta"):
+            model: Model = transformers.AutoModelForCausalLM.from_config(_read_config(folder))
+        keep_only_text(model)
+        return _on_its_path(model)
+    tensors = {name: torch.empty(sizes, device="meta") for name, sizes in index.items()}
+    model = _load(folder, None, state_dict=tensors, device_map="meta", dtype=torch.bfloat16)
+    model.tie_weights()  # With no data it cannot tell that a stored head is a copy.
+    return _on_its_path(model)
+
+
+def _load(folder: Path, source: str | None, **options: Any) -> Model:
     transformers.logging.disable_progress_bar()
-    model: Model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
-    config = model.config
-    layer_types = set(getattr(config, "layer_types", None) or ())
-    window = getattr(config, "sliding_window", None) or longest
-    full_attention = layer_types <= {"full_attention", "sliding_attention"} and window >= longest
-    plain_logits = all(getattr(config, name, None) in (None, 1) for name in _LOGIT_TRANSFORMS)
-    head_bias = getattr(model.get_output_embeddings(), "bias", None)
-    if not (model._supports_attention_backend and full_attention and plain_logits and head_bias is None):
+    config = _read_config(folder)
+    model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    if model_class.config_class is type(config.get_text_config()):
+        config = config.get_text_config()
+    loaded: tuple[Model, dict[str, Any]] = model_class.from_pretrained(
+        source, config=config, output_loading_info=True, ignore_mismatched_sizes=True, **options
+    )
+    model, found = loaded
+    keep_only_text(model)
+    _require_own_weights(model, found)
+    return model
+
+
+def _read_config(folder: Path) -> Any:
+    settings, _ = transformers.PreTrainedConfig.get_config_dict(folder)
+    model_type = settings.get("model_type")
+    if model_type not in transformers.CONFIG_MAPPING:
         raise AzrError(
-            f"azr cannot train this {config.model_type} model: it needs full attention in every layer and "
-            "logits with no bias, cap or scale, as in Llama, Qwen2 and Qwen3."
+            f"transformers {transformers.__version__} does not know its model_type, {model_type!r}, and azr "
+            "runs no code from a model's folder. Upgrade transformers, or choose another model."
         )
-    model.set_attn_implementation("azr")
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
+        raise AzrError(
+            f"transformers has no causal language model of its type, {model_type}. Choose another."
+        )
+    if any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config())):
+        raise AzrError("it is quantized, which azr can neither train nor match. Use the unquantized model.")
+    return config
+
+
+def _require_own_weights(model: Model, found: Mapping[str, Any]) -> None:
+    """Raises unless the files filled the model. transformers would make up the rest at random."""
+    used = model.state_dict().keys()
+    faults = {
+        "lack {}": sorted(used & found["missing_keys"]),
+        "have {} in another shape than config.json says": sorted(
+            name for name, *_ in found["mismatched_keys"] if name in used
+        ),
+        "have {}, for which config.json leaves no place": sorted(
+            name for name in found["unexpected_keys"] if name.startswith(f"{blocks_name(model)}.")
+        ),
+    }
+    for fault, names in faults.items():
+        if names:
+            more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+            raise AzrError(
+                f"its weights {fault.format(names[0] + more)}. Use a whole causal language model, as "
+                "save_pretrained writes it."
+            )
+
+
+def _on_its_path(model: Model) -> Model:
+    if packs_exactly(text_config(model)):
+        model.get_decoder().set_attn_implementation(PACKED_ATTENTION)
     model.eval()  # no dropout: the learner must see the policy that was sampled
     return model
 
@@ -86,28 +142,3 @@ def copy_weights(folder: Path, pattern: str, parameters: Mapping[str, nn.Paramet
             raise AzrError(f"The weights in {folder} are not this model's: only one side has {odd[0]}.")
         for name, parameter in parameters.items():
             parameter.copy_(tensors[name][...])
-
-
-def blocks(model: Model) -> list[nn.Module]:
-    """The model's transformer layers."""
-    names = model._no_split_modules or ()
-    return [module for module in model.modules() if type(module).__name__ in names]
-
-
-def hidden_states(model: Model, tokens_T: Tensor, positions_T: Tensor, attend: Attend) -> Tensor:
-    """Runs the model, all but its head."""
-    output = model.base_model(tokens_T[None], position_ids=positions_T[None], use_cache=False, attend=attend)
-    hidden_TE: Tensor = output.last_hidden_state[0]
-    return hidden_TE
-
-
-def _attention(
-    layer: Any, query: Tensor, key: Tensor, value: Tensor, _mask: None, *, attend: Attend, **options: Any
-) -> tuple[Tensor, None]:
-    """Passes transformers' call of attention on to `attend`, without the batch dimension."""
-    query_THD, key_TKD, value_TKD = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-    output_THD = attend(layer.layer_idx, query_THD, key_TKD, value_TKD, options.get("scaling"))
-    return output_THD[None], None
-
-
-transformers.AttentionInterface.register("azr", _attention)

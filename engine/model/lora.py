@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from engine.config import LearnerSettings
 from engine.model.files import ADAPTER_WEIGHTS
-from engine.model.loading import Model, blocks, copy_weights
+from engine.model.loading import copy_weights
+from engine.model.structure import Model, blocks
 
 _ADAPTER = "default"  # PEFT's name for a model's only adapter
 

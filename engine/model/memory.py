@@ -34,7 +34,10 @@ class _RankMemory:
         self._ranks = ranks
         self._budget = budget
         self._value = config.value_bytes
-        self._tokens = max(config.learner.micro_batch_tokens, config.selfplay.longest)
+        self._tokens = config.selfplay.longest
+        if shape.packed:
+            self._tokens = max(self._tokens, config.learner.micro_batch_tokens)
+        self._response_tokens = config.selfplay.max_response_tokens
         self._trained = shape.trained_parameters(config.learner.lora_rank)
         self._ends = shape.parameters - shape.layers * shape.layer_parameters  # the embedding and the head
         self._in_full = not config.learner.lora_rank
@@ -72,6 +75,9 @@ class _RankMemory:
         logits = self._budget.chunk_logits
         # What the last norm keeps, and the response rows with their gradient.
         hidden = self._norm_activations() + 2 * self._rows(self._shape.hidden)
+        if not self._shape.packed:
+            # A sample's logits are made whole: before and after any cap, and their gradient likewise.
+            hidden += 5 * self._value * self._response_tokens * self._shape.vocabulary
         if not self._in_full:
             return hidden + _LOGIT_BYTES * logits
         head = self._shape.head_parameters
@@ -115,7 +121,12 @@ class _RankMemory:
         keys = KEYS_PER_TOKEN * 2 * key_heads * shape.head_size  # and values
         queries = (3 if repeats else 2) * shape.heads * shape.head_size  # and outputs
         norms = 2 * (self._norm_activations() + self._rows(shape.hidden))
-        return norms + self._rows(queries + keys + 4 * shape.mlp)
+        by_formula = norms + self._rows(queries + keys + 4 * shape.mlp)
+        if shape.packed:
+            return by_formula
+        measured = self._rows(shape.counts.activations // 2) if shape.counts else 0
+        mask = (1 + self._value) * self._tokens**2
+        return max(by_formula, measured or 2 * by_formula) + mask
 
     def _norm_activations(self) -> float:
         """A norm's input in fp32 and, if its weight is trained, what that multiplies."""

@@ -1,17 +1,25 @@
-"""The sizes of a dense transformer, and the arithmetic that follows from them."""
+"""The sizes of a model, and the arithmetic that follows from them."""
 
-import json
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, Self
 
 from msgspec import Struct
 
-from engine.errors import AzrError
+
+class TensorCounts(Struct, frozen=True):
+    """What a model's own tensors add up to. All but the first are for one layer."""
+
+    parameters: int
+    layer_parameters: int
+    active_parameters: int  # that a token meets, which leaves out most experts
+    adapter_width: int  # the inputs and outputs of all linear layers
+    activations: int = 0  # the bytes that a backward pass needs for a token, in bf16; 0 if unknown
 
 
 class Shape(Struct, frozen=True):
-    """A model's sizes. `tied` says whether its head is its embedding, and `context` is in tokens."""
+    """A model's sizes. `tied` says whether its head is its embedding, and `context` is in tokens.
+
+    `packed` says whether it takes the packed path. With no `counts`, its layers are like Llama's.
+    """
 
     layers: int
     hidden: int
@@ -22,37 +30,31 @@ class Shape(Struct, frozen=True):
     vocabulary: int
     tied: bool
     context: int
+    packed: bool = True
+    counts: TensorCounts | None = None
+    family: str = "qwen2"  # its model_type
+    window: int | None = None  # of any layers with sliding attention
+    state_values: int = 0  # that a sample carries through any layers with linear attention
 
-    @classmethod
-    def of(cls, config: dict[str, Any]) -> Self:
-        """The shape in the contents of a model's config.json."""
-        hidden = config["hidden_size"]
-        heads = config["num_attention_heads"]
-        return cls(
-            layers=config["num_hidden_layers"],
-            hidden=hidden,
-            mlp=config["intermediate_size"],
-            heads=heads,
-            key_heads=config.get("num_key_value_heads") or heads,
-            head_size=config.get("head_dim") or hidden // heads,
-            vocabulary=config["vocab_size"],
-            tied=config.get("tie_word_embeddings", False),
-            context=config["max_position_embeddings"],
-        )
+    @property
+    def has_experts(self) -> bool:
+        return self.active_parameters < self.layer_parameters
 
-    @classmethod
-    def read(cls, folder: Path) -> Self:
-        try:
-            return cls.of(json.loads((folder / "config.json").read_bytes()))
-        except KeyError as key:
-            raise AzrError(
-                f"{folder}/config.json has no {key}. azr needs a model like Llama or Qwen."
-            ) from None
+    @property
+    def has_cost_model(self) -> bool:
+        """Whether the planner's times hold for it."""
+        return self.packed and not self.has_experts
 
     @property
     def layer_parameters(self) -> int:
+        if self.counts:
+            return self.counts.layer_parameters
         attention = 2 * (self.heads + self.key_heads) * self.head_size
         return self.hidden * (attention + 3 * self.mlp)
+
+    @property
+    def active_parameters(self) -> int:
+        return self.counts.active_parameters if self.counts else self.layer_parameters
 
     @property
     def head_parameters(self) -> int:
@@ -60,10 +62,14 @@ class Shape(Struct, frozen=True):
 
     @property
     def parameters(self) -> int:
+        if self.counts:
+            return self.counts.parameters
         return self.layers * self.layer_parameters + self.head_parameters * (1 if self.tied else 2)
 
     def adapter_parameters(self, rank: int) -> int:
         """The weights of adapters on every linear layer: `rank` times each layer's inputs and outputs."""
+        if self.counts:
+            return self.layers * rank * self.counts.adapter_width
         attention = 4 * self.hidden + 2 * (self.heads + self.key_heads) * self.head_size
         mlp = 3 * (self.hidden + self.mlp)
         return self.layers * rank * (attention + mlp)
@@ -78,7 +84,7 @@ class Shape(Struct, frozen=True):
 
     def flops(self, tokens: float, pairs: float, logits: float) -> float:
         """The FLOPs of a forward pass, in which `pairs` of a query and a key meet and `logits` are made."""
-        per_layer = 2 * self.layer_parameters * tokens + 4 * self.heads * self.head_size * pairs
+        per_layer = 2 * self.active_parameters * tokens + 4 * self.heads * self.head_size * pairs
         return self.layers * per_layer + 2 * self.head_parameters * logits
 
     def training_flops(self, prompt: int, responses: Sequence[int], lora_rank: int = 0) -> float:

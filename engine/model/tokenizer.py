@@ -2,17 +2,17 @@
 
 import json
 from collections.abc import Sequence
-from datetime import datetime
+from copy import copy
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 import trio
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from engine.errors import AzrError
+from engine.model.survey import read_turn
 
-_SLOT = "@@turn@@"
+_TAGS = ("<think>", "</think>", "<answer>", "</answer>")
 
 
 class Tokenizer:
@@ -20,26 +20,29 @@ class Tokenizer:
 
     def __init__(self, folder: Path, chat: bool | None = None) -> None:
         """`chat` says whether turns use the model's chat template. None: if it is an instruction model."""
-        self._tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        self._tokenizer = _open(folder / "tokenizer.json")
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
-        settings = _read(folder / "tokenizer_config.json")
-        special = _special_tokens(settings)
         self.end_ids = _configured_end_ids(folder)
-        if (end := self._tokenizer.token_to_id(special.get("eos_token", ""))) is not None:
+        if (end := self._tokenizer.token_to_id(_eos_token(folder))) is not None:
             self.end_ids.add(end)
 
-        file = folder / "chat_template.jinja"
-        template = file.read_text(encoding="utf-8") if file.exists() else settings.get("chat_template")
-        if chat and not template:
+        turn = read_turn(folder) if chat is not False else None
+        if chat and not turn:
             raise AzrError(f"selfplay.chat is set, but {folder} has no chat template. Remove the key.")
         self.chat = False
-        if template and chat is not False:
-            head, _, self._tail = _render(template, special).partition(_SLOT)
-            self._head_ids = self._ids(head, framed=False)
-            self._tail_ids = self._ids(self._tail, framed=False)
-            # Base models may ship a template too, but they do not end a turn with the token they stop at.
-            self.chat = chat or not self.end_ids.isdisjoint(self._tail_ids)
+        if turn:
+            self._head = turn.head
+            self._tail = turn.tail
+            self._head_ids = self._ids(turn.head, framed=False)
+            self._tail_ids = self._ids(turn.tail, framed=False)
+            # Base models may ship a template too, but they end no turn with a token that they stop at.
+            ends_of_turns = self._tail_ids + self._ids(turn.after_reply, framed=False)
+            self.chat = chat or not self.end_ids.isdisjoint(ends_of_turns)
+        added = self._tokenizer.get_added_tokens_decoder().values()
+        self._special_names = [token.content for token in added if token.special]
+        # This one goes on reading the template's special tokens as such.
+        self._for_turns = copy(self._tokenizer) if self.chat else None
         self._tokenizer.encode_special_tokens = True
 
     async def encode(self, text: str, opening: str | None = None) -> list[int]:
@@ -50,12 +53,18 @@ class Tokenizer:
         """As `encode`, but it blocks."""
         if opening is None:
             return self._ids(text, framed=True)
-        already_opened = self._tail.rstrip().endswith(opening)
-        reply = [] if already_opened else self._ids(opening, framed=False)
+        if self._tail.rstrip().endswith(opening):
+            opening = ""
+        if self._for_turns and not any(name in text for name in self._special_names):
+            # In one piece, since some tokenizers join a space to what follows it, or put one before any text.
+            turn = self._head + text + self._tail + opening
+            [encoding] = self._for_turns.encode_batch_fast([turn], add_special_tokens=False)
+            return list(encoding.ids)
+        reply = self._ids(opening, framed=False)
         return self._head_ids + self._ids(text, framed=False) + self._tail_ids + reply
 
     def decode(self, ids: Sequence[int]) -> str:
-        """A sample's text, without special tokens."""
+        """A sample's text, without special tokens other than the think and answer tags."""
         return str(self._tokenizer.decode(ids, skip_special_tokens=True))
 
     def spell_out(self, prompts: Sequence[Sequence[int]]) -> list[str]:
@@ -69,19 +78,30 @@ class Tokenizer:
         return list(encoding.ids)
 
 
-def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
-    """The text of each special token, by a name such as `eos_token`."""
-    return {
-        name: token["content"] if isinstance(token, dict) else token
-        for name, token in settings.items()
-        if name.endswith("_token") and isinstance(token, dict | str)
-    }
+def _open(file: Path) -> tokenizers.Tokenizer:
+    """The tokenizer in a file. Tags that it has as special tokens become ordinary ones, with the same ids."""
+    tokenizer = tokenizers.Tokenizer.from_file(str(file))
+    if not any(
+        token.special and token.content in _TAGS for token in tokenizer.get_added_tokens_decoder().values()
+    ):
+        return tokenizer
+    settings = _read(file)
+    for token in settings["added_tokens"]:
+        if token["content"] in _TAGS:
+            token["special"] = False
+    return tokenizers.Tokenizer.from_str(json.dumps(settings))
+
+
+def _eos_token(folder: Path) -> str:
+    token = _read(folder / "tokenizer_config.json").get("eos_token") or ""
+    return str(token["content"] if isinstance(token, dict) else token)
 
 
 def _configured_end_ids(folder: Path) -> set[int]:
     end_ids = set()
-    for name in ("config.json", "generation_config.json"):
-        named = _read(folder / name).get("eos_token_id")
+    config = _read(folder / "config.json")
+    for settings in (config, config.get("text_config", {}), _read(folder / "generation_config.json")):
+        named = settings.get("eos_token_id")
         if isinstance(named, list):
             end_ids.update(named)
         elif named is not None:
@@ -91,17 +111,3 @@ def _configured_end_ids(folder: Path) -> set[int]:
 
 def _read(path: Path) -> dict[str, Any]:
     return dict(json.loads(path.read_bytes())) if path.exists() else {}
-
-
-def _render(template: str, special: dict[str, str]) -> str:
-    """The chat template around one user's turn, whose place `_SLOT` marks."""
-    jinja = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    return jinja.from_string(template).render(
-        messages=[{"role": "user", "content": _SLOT}],
-        add_generation_prompt=True,
-        strftime_now=datetime.now().strftime,
-        tools=None,
-        **special,
-    )

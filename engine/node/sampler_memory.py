@@ -11,6 +11,7 @@ from engine.model.shape import Shape
 BUCKET_BYTES = 512 << 20  # of a broadcast, unless one tensor is larger
 PAGE_TOKENS = 64  # in a page of the built-in sampler's cache
 MOST_READERS = 16  # samples that share one copy of a prompt there
+STATE_SLOTS = 5  # copies of a running sample's linear-attention state, that SGLang may need
 _FP32 = 4
 _CPU_CACHE_GB = 4.0
 _CPU_RUNNING = 128
@@ -40,9 +41,8 @@ class SamplerMemory:
         self._most_running = min(_MOST_RUNNING, max(_DECENT_RUNNING, open_samples // samplers))
         self._token_bytes = token_bytes(shape, config, self._width) / self._width
         if self._builtin:
-            self._least_tokens = (
-                play.longest + 3 * PAGE_TOKENS
-            )  # Its prompt, its end and the cache's round up.
+            # A prompt and each of its samples may end in a page that is nearly empty.
+            self._least_tokens = play.longest + (MOST_READERS + 2) * PAGE_TOKENS
             self._token_bytes += _paged_attention_bytes(shape, config)
             self._most_running = config.sampler.max_running or self._most_running
         else:
@@ -114,10 +114,11 @@ class SamplerMemory:
     def _row_bytes(self) -> float:
         """What a running sample takes beside its cache: logits, probabilities and logprobs, and more."""
         distributions = 3 * _FP32 * self._shape.vocabulary
+        state = _FP32 * self._shape.state_values / self._width
         if self._builtin:
-            return distributions
+            return distributions + 2 * state  # It is copied as samples end.
         cache_index = 4 * self._shape.context
-        return distributions + cache_index + _GRAPH_ROW_BYTES
+        return distributions + cache_index + _GRAPH_ROW_BYTES + STATE_SLOTS * state
 
     def _sync_bytes(self) -> float:
         """What SGLang holds beside its weights while it replaces them."""

@@ -16,7 +16,7 @@ from engine.planning.hardware import named_node, this_node
 from engine.planning.past import learn_from
 from engine.planning.simulation import Prediction, Simulation
 from engine.planning.workload import Workload
-from engine.sampling.backend import NO_BFLOAT16, NO_GPU, settle_backend, sglang_obstacle
+from engine.sampling.backend import NO_BFLOAT16, NO_GPU, settle_backend, sglang_obstacle, suit_backend
 from engine.store.run import Run
 from engine.support.files import read_json_lines
 
@@ -65,7 +65,7 @@ def make_plan(
         basis = "CPU"
     else:
         hardware, basis = named_node(shape, visible, gpus, card, memory_gb)
-    config = _with_backend(config, hardware, [] if card else visible)
+    config = _with_backend(suit_backend(config, shape), hardware, [] if card else visible)
     if hardware.gpus and config.sampler.backend == "builtin":
         basis += ", on the built-in sampler"
     if config.precision == "auto" and like and not hardware.gpus:
@@ -82,6 +82,11 @@ def make_plan(
         hardware.learner_flops = mfu * hardware.card.flops
         source = "a measured" if rates else "an assumed"
         basis += f", by its datasheet, with {source} {mfu:.0%} MFU and default lengths"
+    if not shape.has_cost_model:
+        basis += (
+            ". There is no cost model for this architecture: the memory is its own, but the times are those "
+            "of a dense model on the packed path, and are too short"
+        )
     return _plan(config, hardware, workload, basis)
 
 

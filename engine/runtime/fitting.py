@@ -19,7 +19,13 @@ from engine.planning.choice import settle_layout
 from engine.planning.costs import Hardware
 from engine.planning.hardware import this_node
 from engine.planning.layouts import layouts
-from engine.sampling.backend import compilers, settle_backend_here, sglang_obstacle
+from engine.sampling.backend import (
+    compilers,
+    model_obstacle,
+    settle_backend_here,
+    sglang_obstacle,
+    suit_backend,
+)
 
 _NOTABLE_BYTES = 1e9  # that other programs hold of a GPU
 
@@ -43,13 +49,13 @@ def fit_to_node(config: Config) -> tuple[Config, Node]:
     gpus = usable_gpus(config)
     findings = {"driver": check_driver(gpus)} if gpus else {}
     was_auto = config.sampler.backend == "auto"
-    config = settle_precision(settle_backend_here(config, gpus), gpus)
+    shape = fetch_shape(config.model)
+    config = settle_precision(settle_backend_here(suit_backend(config, shape), gpus), gpus)
     if gpus and config.sampler.backend == "builtin" and was_auto:
-        findings["sglang"] = f"not used: {sglang_obstacle(config, gpus)}"
+        findings["sglang"] = f"not used: {model_obstacle(config, shape) or sglang_obstacle(config, gpus)}"
     elif gpus and config.sampler.backend == "sglang" and not config.sampler.urls:
         findings["compiler"] = " and ".join(map(str, compilers()))
 
-    shape = fetch_shape(config.model)
     used = _gpus_in_use(config, shape, gpus)
     hardware = this_node(shape, gpus, memory=min((gpu.free for gpu in used), default=0))
     try:

@@ -9,8 +9,9 @@ from engine.errors import AzrError
 from engine.evaluation.suite import LoadedSuite
 from engine.evaluation.suites import load_suites
 from engine.messages import LearnerSetup, ModelSource
-from engine.model.folder import locate_whole
+from engine.model.folder import fetch_tokenizer, locate_whole
 from engine.model.shape import Shape
+from engine.model.survey import read_shape
 from engine.model.tokenizer import Tokenizer
 from engine.runtime.fitting import Node, fit_to_node
 from engine.sampling.agreement import check_tokens
@@ -75,6 +76,7 @@ def set_up(config: Config, on_fitted: Callable[[Config, Node], object] | None = 
     """Reads the user's files, fits the run to the hardware and then fetches the model, or raises."""
     rules = _read_rules(config)
     config, node = fit_to_node(config)
+    _require_suitable(config, node.hardware.shape)
     if on_fitted:
         on_fitted(config, node)
     return RunSetup(config, rules, _fetch_model(config), node)
@@ -92,13 +94,18 @@ def _read_rules(config: Config) -> Rules:
     )
 
 
-def _fetch_model(config: Config) -> StartingModel:
-    source = locate_whole(config.model)
-    folder = Path(source.folder)
-    shape = Shape.read(folder)
+def _require_suitable(config: Config, shape: Shape) -> None:
+    if config.learner.lora_rank and not shape.adapter_parameters(1):
+        raise AzrError(f"{config.model} has no linear layers for LoRA to adapt. Set learner.lora_rank = 0.")
     if config.selfplay.longest > shape.context:
         raise AzrError(
             "selfplay.max_prompt_tokens and selfplay.max_response_tokens add up to "
-            f"{config.selfplay.longest}, but the model's context is {shape.context} tokens. Lower them."
+            f"{config.selfplay.longest}, but the model's context is {shape.context} tokens (with LongRoPE, "
+            "only its original context counts). Lower them."
         )
-    return StartingModel(source, shape, Tokenizer(folder, config.selfplay.chat))
+
+
+def _fetch_model(config: Config) -> StartingModel:
+    tokenizer = Tokenizer(fetch_tokenizer(config.model), config.selfplay.chat)
+    source = locate_whole(config.model)
+    return StartingModel(source, read_shape(Path(source.folder)), tokenizer)

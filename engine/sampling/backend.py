@@ -11,10 +11,12 @@ from msgspec.structs import replace
 from engine.config import Config
 from engine.config_file import check_patience
 from engine.errors import AzrError
+from engine.model.shape import Shape
 from engine.node.gpus import Gpu
 
 NO_GPU = "there is no GPU"
 NO_BFLOAT16 = "SGLang computes in float16 on a GPU that has no bfloat16, and the learner does not"
+_WINDOW_IGNORED = ("mistral", "phi3")  # It runs them as Llama.
 
 
 def settle_backend(config: Config, obstacle: str | None) -> Config:
@@ -31,6 +33,25 @@ def settle_backend(config: Config, obstacle: str | None) -> Config:
             'Set sampler.backend = "sglang", or remove it.'
         )
     return replace(config, sampler=replace(settings, backend="builtin"))
+
+
+def suit_backend(config: Config, shape: Shape) -> Config:
+    """The config with the built-in sampler if SGLang would get the model wrong. Raises if it insists."""
+    obstacle = model_obstacle(config, shape)
+    if not obstacle:
+        return config
+    if config.sampler.backend == "sglang" or config.sampler.urls:
+        raise AzrError(f'Cannot use SGLang: {obstacle}. sampler.backend = "builtin" does without it.')
+    return settle_backend(config, obstacle)
+
+
+def model_obstacle(config: Config, shape: Shape) -> str | None:
+    """Why SGLang cannot sample this model's policy, if there is a reason."""
+    if shape.family in _WINDOW_IGNORED and shape.window and shape.window < shape.context:
+        return f"it ignores the sliding window of a {shape.family} model"
+    if shape.state_values and config.learner.lora_rank:
+        return "it takes no adapters for layers with linear attention"
+    return None
 
 
 def settle_backend_here(config: Config, gpus: Sequence[Gpu]) -> Config:

@@ -13,15 +13,13 @@ from msgspec.structs import replace
 from safetensors.torch import load_file
 
 from engine.config import Config, LearnerSettings
-from engine.errors import AzrError
 from engine.learning.checkpoint import CheckpointWriter, read_weights, restore
 from engine.learning.publishing import Publisher
 from engine.learning.trainer import MASTER
 from engine.messages import Batch, LearnerSetup, ModelSource, Sample, Update
-from engine.model.loading import load_model
-from engine.model.shape import Shape
+from engine.model.survey import read_shape
 from tests.naive import BUDGETS, gradient_error, make_samples, make_trainer
-from tests.tiny import ARCHITECTURES, make_model, plain_model
+from tests.tiny import ARCHITECTURES, plain_model
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -68,7 +66,7 @@ def test_frozen_weights_get_no_gradient_wider_copy_or_optimizer_state(one_rank, 
     assert {(weight.dtype, weight.grad) for weight in frozen} == {(torch.bfloat16, None)}
     assert all(".lora_" in key for key in trainer.state())
     masters = sum(tensor.numel() for key, tensor in trainer.state().items() if key.endswith(MASTER))
-    assert masters == Shape.read(tiny).adapter_parameters(4)
+    assert masters == read_shape(tiny).adapter_parameters(4)
 
 
 def test_a_snapshot_stays_as_it_was_while_training_goes_on(one_rank, tiny):
@@ -185,9 +183,3 @@ def test_a_ratio_that_would_overflow_leaves_the_gradient_finite(one_rank, tiny, 
 
 def test_a_gradient_that_is_not_finite_skips_the_update(one_rank, tiny):
     assert step_on(tiny, Sample([1, 2, 3], [4, 5], [-6.0, -6.0], 1.0, math.inf)) == (None, 0)
-
-
-@pytest.mark.parametrize(("architecture", "settings"), [("mistral", {"sliding_window": 16}), ("gemma2", {})])
-def test_a_model_that_would_be_computed_wrongly_is_refused(tmp_path, architecture, settings):
-    with pytest.raises(AzrError, match=f"cannot train this {architecture}"):
-        load_model(str(make_model(tmp_path, architecture, **settings)), "auto", 128)

@@ -20,7 +20,7 @@ def test_bf16_attention_and_its_gradients_follow_fp32_even_where_scores_are_larg
     upstream, results = torch.randn(255, 4, 32), []
     for dtype in (torch.bfloat16, torch.float32):
         inputs = [tensor.to(dtype).detach().requires_grad_() for tensor in given]
-        output = causal(0, *inputs, None)
+        output = causal(0, *inputs, None, None)
         results.append([output, *torch.autograd.grad(output, inputs, upstream.to(dtype))])
     errors = [((ours - exact).norm() / exact.norm()).item() for ours, exact in zip(*results, strict=True)]
     assert max(errors[0], errors[2], errors[3]) < 0.01
@@ -29,7 +29,8 @@ def test_bf16_attention_and_its_gradients_follow_fp32_even_where_scores_are_larg
 
 @pytest.mark.filterwarnings("ignore::UserWarning")  # that a CPU has no kernel for the GPU's kind of mask
 @pytest.mark.parametrize("responses", [2, 30])  # With 30, the gathered keys are too many to hold at once.
-def test_a_gpus_way_with_a_shared_prompt_gives_the_cpus_outputs_and_gradients(monkeypatch, responses):
+@pytest.mark.parametrize("window", [None, 9])
+def test_a_gpus_way_with_a_shared_prompt_gives_the_cpus_outputs_and_gradients(monkeypatch, responses, window):
     torch.manual_seed(0)
     prompt = 40
     tokens = prompt + 2 * responses
@@ -40,7 +41,7 @@ def test_a_gpus_way_with_a_shared_prompt_gives_the_cpus_outputs_and_gradients(mo
 
     def attend():
         causal = Causal(queries, torch.device("cpu"), [prompt + 2] * responses, torch.tensor(index))
-        output = causal(0, *inputs, 0.3)
+        output = causal(0, *inputs, 0.3, window)
         return output, *torch.autograd.grad(output, inputs, upstream)
 
     expected = attend()

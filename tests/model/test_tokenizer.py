@@ -1,8 +1,16 @@
-import pytest
-from transformers import AutoTokenizer
+import json
+from pathlib import Path
 
+import pytest
+import tokenizers
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from engine.config_file import load
 from engine.model.tokenizer import Tokenizer
+from engine.selfplay.tags import tagged_answer
 from tests.tiny import END, make_model
+
+CASES = [json.loads(line) for line in Path(__file__).with_name("templates.jsonl").read_text().splitlines()]
 
 
 async def test_prompts_are_the_ids_that_transformers_makes(tiny_models):
@@ -30,3 +38,47 @@ def test_only_instruction_models_get_the_chat_template(tmp_path, ends_turns, cha
 async def test_a_program_cannot_end_the_turn(tiny):
     ids = await Tokenizer(tiny).encode("return '<|end|>'", "<think>")
     assert ids.count(END) == 1
+
+
+def with_special_tokens(tiny, folder, tokens):
+    tokenizer = AutoTokenizer.from_pretrained(tiny)
+    tokenizer.add_tokens(tokens, special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    return tokenizer
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["why"])
+async def test_each_kind_of_template_gives_its_prompt(tiny, tmp_path, case):
+    with_special_tokens(tiny, tmp_path, ["<|start|>", "<|you|>", "<|me|>"])
+    (tmp_path / "chat_template.jinja").unlink()
+    settings = {key: case[key] for key in ("chat_template", "bos_token", "eos_token")}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    tokenizer = Tokenizer(tmp_path)
+    assert tokenizer.chat
+    assert tokenizer.spell_out([await tokenizer.encode(case["question"], "<think>")]) == [case["prompt"]]
+
+
+async def test_tags_that_are_special_tokens_are_written_and_read_as_such(tiny, tmp_path):
+    theirs = with_special_tokens(tiny, tmp_path, ["<think>", "</think>", "<answer>", "</answer>"])
+    ours = Tokenizer(tmp_path, chat=False)
+    reply = "<think>Hm.</think><answer>3</answer>"
+    assert await ours.encode(reply) == theirs.encode(reply)
+    assert tagged_answer(ours.decode([*theirs.encode(reply), END])) == "3"
+
+
+@pytest.mark.parametrize("preset", ["paper", "paper-3b", "paper-14b", "official"])
+def test_an_instruction_model_in_a_preset_of_the_paper_gets_its_template(tiny, preset):
+    assert Tokenizer(tiny, load(preset, {"model": str(tiny)}).selfplay.chat).chat
+
+
+async def test_a_turn_has_the_ids_of_transformers_where_a_space_joins_the_word_after_it(tmp_path):
+    words = ["<unk>", "</s>", "[INST]", "[/INST]", "▁", "▁Hi", "<think>"]
+    pieces = tokenizers.Tokenizer(tokenizers.models.Unigram([(word, -1.0) for word in words], unk_id=0))
+    pieces.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first")
+    pieces.add_special_tokens(words[1:4])
+    template = (
+        "[INST] {{ messages[0].content }}[/INST]{% if messages[1] %}{{ messages[1].content }}</s>{% endif %}"
+    )
+    theirs = PreTrainedTokenizerFast(tokenizer_object=pieces, eos_token="</s>", chat_template=template)
+    theirs.save_pretrained(tmp_path)
+    assert await Tokenizer(tmp_path).encode("Hi", "<think>") == theirs.encode("[INST] Hi[/INST]<think>")

@@ -187,7 +187,9 @@ def test_cards_are_known_by_whole_words(name, card):
 
 def flags_of(settings):
     config, fitted = fit(settings)
-    return server_flags(config, fitted.placement.samplers[0], fitted.memory.sampler, port=1), fitted.memory
+    return server_flags(
+        config, fitted.hardware.shape, fitted.placement.samplers[0], fitted.memory.sampler, port=1
+    ), fitted.memory
 
 
 def test_a_server_is_held_to_the_memory_plan_and_has_a_graph_for_every_batch(node):

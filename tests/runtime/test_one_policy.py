@@ -40,7 +40,7 @@ def cases():
 
 def learners_logprobs(run, version):
     config = load(str(run / "config.toml"))
-    trainer = Trainer(load_model(config.model, "auto", 256), config, torch.device("cpu"))
+    trainer = Trainer(load_model(config.model, "auto"), config, torch.device("cpu"))
     if version:
         restore(trainer, str(run / f"checkpoints/step-{version}"), dist.group.WORLD)
     return trainer.score(TEXT)

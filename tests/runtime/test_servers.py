@@ -12,7 +12,7 @@ import trio
 from azr import open_run
 from engine.config_file import load
 from engine.messages import Request
-from engine.model.shape import Shape
+from engine.model.survey import read_shape
 from engine.node.children import Children
 from engine.node.placement import Devices
 from engine.node.sampler_memory import cpu_budget
@@ -84,7 +84,7 @@ async def test_runs_attach_to_a_server_with_a_key_and_leave_it_serving(
     (tmp_path / "problems.jsonl").write_text('{"id": "a", "code": "f = abs", "input": "1", "output": "1"}')
     async with background() as nursery:
         own = Children(nursery, tmp_path)
-        budget = cpu_budget(config, Shape.read(tiny))
+        budget = cpu_budget(config, read_shape(tiny))
         url, _ = await start_server(
             own, "own", config, tiny, Devices([], 1), budget, key=KEY, scratch=tmp_path
         )

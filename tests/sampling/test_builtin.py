@@ -7,7 +7,7 @@ from engine.config import Config, SamplerSettings
 from engine.errors import AzrError
 from engine.messages import Request
 from engine.model.loading import load_model
-from engine.model.shape import Shape
+from engine.model.survey import read_shape
 from engine.model.tokenizer import Tokenizer
 from engine.node.sampler_memory import cpu_budget
 from engine.sampling.builtin.decoder import Decoder
@@ -16,8 +16,10 @@ from tests.tiny import ARCHITECTURES, gap, plain_model
 
 
 def make_decoder(folder, dtype=torch.float32, **settings):
-    budget = cpu_budget(Config(str(folder), sampler=SamplerSettings(**settings)), Shape.read(folder))
-    return Decoder(load_model(str(folder), dtype, 256), Tokenizer(folder), budget)
+    budget = cpu_budget(
+        Config(str(folder), precision="float32", sampler=SamplerSettings(**settings)), read_shape(folder)
+    )
+    return Decoder(load_model(str(folder), dtype), Tokenizer(folder), budget)
 
 
 def drain(decoder):
@@ -154,3 +156,17 @@ def test_a_cancelled_request_is_worked_on_no_more(tiny):
     assert (ticket, passes) == (1, [2] * 4)
     assert max(gap(plain_model(tiny), [1] * 70, sample) for sample in samples) < 1e-4
     assert not decoder.cancel(1)
+
+
+def test_samples_that_are_set_aside_go_on_together_from_one_copy_of_their_prompt(tiny):
+    decoder = make_decoder(tiny, cache_gb=24 * 64 * TOKEN_GB)
+    decoder._tokenizer.end_ids.clear()
+    passes = count_passes(decoder)
+    prompts = [[1] * 64, [2] * 320]
+    for ticket, prompt in enumerate(prompts):
+        decoder.submit(ticket, Request(prompt=prompt, n=4, max_tokens=(150, 520)[ticket]))
+    replies = drain(decoder)
+    prefills = [tokens for tokens in passes if tokens > 8]
+    assert prefills[:2] == [64 + 320, 320 + 4 * 129]
+    model = plain_model(tiny)
+    assert max(gap(model, prompts[ticket], sample) for ticket in (0, 1) for sample in replies[ticket]) < 1e-4

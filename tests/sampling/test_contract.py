@@ -17,7 +17,7 @@ from engine.learning.publishing import Publisher
 from engine.learning.trainer import Trainer
 from engine.messages import Batch, LearnerSetup, ModelSource, Request, Sample, Update
 from engine.model.loading import load_model, torch_dtype
-from engine.model.shape import Shape
+from engine.model.survey import read_shape
 from engine.model.tokenizer import Tokenizer
 from engine.node.placement import place
 from engine.node.restarts import Restarts
@@ -70,7 +70,7 @@ def server(request, tiny, tmp_path_factory):
         activity = Activity()
         options = {"logs": folder, "scratch": folder, "activity": activity, "restarts": Restarts(0, activity)}
         placement = place(config, 1, [], cores=1)
-        budget = cpu_budget(config, Shape.read(tiny))
+        budget = cpu_budget(config, read_shape(tiny))
         async with open_sampler(config, tiny, placement, budget, **options) as sampler:
             done = trio.Event()
             started.set_result((sampler, trio.lowlevel.current_trio_token(), done))
@@ -260,7 +260,7 @@ def test_a_cancelled_request_harms_no_other(served):
 
 
 def test_after_a_push_the_sampler_and_the_learner_agree(served, tiny, one_rank):
-    trainer = Trainer(load_model(str(tiny), "auto", 128), served.config, torch.device("cpu"))
+    trainer = Trainer(load_model(str(tiny), "auto"), served.config, torch.device("cpu"))
     reports = []
     setup = LearnerSetup(
         served.config, ModelSource(str(tiny), "tiny"), str(served.folder), "", check_tokens=PROMPT

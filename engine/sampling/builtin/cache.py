@@ -1,6 +1,6 @@
 """Keys and values of running samples, in pages. A prompt's are stored once for all of its samples.
 
-Shapes, beside those of `engine.model.loading`: P pages of S tokens.
+Shapes, beside those of `engine.model.forward`: P pages of S tokens.
 """
 
 import math
@@ -20,6 +20,7 @@ class Page:
 
     index: int
     passage: "Passage"
+    start: int  # the position of its first token
     tokens: int = 0
 
 
@@ -29,6 +30,7 @@ class Passage:
 
     shared: bool
     readers: int = 1
+    start: int = 0  # the position of its first token
     pages: list[Page] = field(default_factory=list)
 
     @property
@@ -49,8 +51,11 @@ class CachedHistory:
         return [self.prompt, self.own] if self.prompt else [self.own]
 
 
-def pages_for(tokens: int) -> int:
-    return math.ceil(tokens / PAGE_TOKENS)
+def pages_to_start(prompt_tokens: int, own_tokens: int, samples: int) -> int:
+    """What `PagedCache.start` takes."""
+    if samples == 1:
+        return math.ceil((prompt_tokens + own_tokens) / PAGE_TOKENS)
+    return math.ceil(prompt_tokens / PAGE_TOKENS) + samples * math.ceil(own_tokens / PAGE_TOKENS)
 
 
 class PagedCache:
@@ -75,20 +80,18 @@ class PagedCache:
         return self.capacity - len(self._own) - len(self._shared)
 
     def enlarge(self, pages: int) -> None:
-        """Makes an empty cache hold at least so many pages."""
-        if pages > self.capacity:
-            layers, halves, _, *page = self.data.shape
-            self.data = self.data.new_empty(0)  # Both might not fit.
-            self.data = self.data.new_empty(layers, halves, pages, *page)
+        """Gives an empty cache so many pages."""
+        layers, halves, _, *page = self.data.shape
+        self.data = self.data.new_empty(0)  # Both might not fit.
+        self.data = self.data.new_empty(layers, halves, pages, *page)
 
-    def start(self, tokens: int, samples: int) -> list[CachedHistory]:
-        """Takes pages for a prompt of so many tokens, and returns the history of each of its samples."""
-        prompt = Passage(shared=samples > 1, readers=samples)
-        for start in range(0, tokens, PAGE_TOKENS):
-            self._add_page(prompt).tokens = min(PAGE_TOKENS, tokens - start)
-        if not prompt.shared:
-            return [CachedHistory(own=prompt)]
-        return [CachedHistory(own=Passage(shared=False), prompt=prompt) for _ in range(samples)]
+    def start(self, prompt_tokens: int, own_tokens: int, samples: int) -> list[CachedHistory]:
+        """Takes pages for a prompt and for what each of its samples has written. Returns their histories."""
+        if samples == 1:
+            return [CachedHistory(self._fill(Passage(shared=False), prompt_tokens + own_tokens))]
+        prompt = self._fill(Passage(shared=True, readers=samples), prompt_tokens)
+        owns = [self._fill(Passage(shared=False, start=prompt_tokens), own_tokens) for _ in range(samples)]
+        return [CachedHistory(own, prompt) for own in owns]
 
     def extend(self, history: CachedHistory) -> None:
         """Takes the place for one more token."""
@@ -116,13 +119,19 @@ class PagedCache:
         keys_PKSD[pages_T, :, columns_T] = key
         values_PKSD[pages_T, :, columns_T] = value
 
+    def _fill(self, passage: Passage, tokens: int) -> Passage:
+        for start in range(0, tokens, PAGE_TOKENS):
+            self._add_page(passage).tokens = min(PAGE_TOKENS, tokens - start)
+        return passage
+
     def _add_page(self, passage: Passage) -> Page:
         assert self.free_pages > 0
+        start = passage.start + len(passage.pages) * PAGE_TOKENS
         if passage.shared:
-            page = Page(self.capacity - 1 - len(self._shared), passage)
+            page = Page(self.capacity - 1 - len(self._shared), passage, start)
             self._shared.append(page)
         else:
-            page = Page(len(self._own), passage)
+            page = Page(len(self._own), passage, start)
             self._own.append(page)
         self.data[:, :, page.index] = 0  # Attention gives an unused place no weight, but 0 times NaN is NaN.
         passage.pages.append(page)

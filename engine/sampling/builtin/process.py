@@ -15,7 +15,7 @@ def main() -> None:
     setup = engine.setup
     device = pick_device()
     limit_memory(device, setup.budget.limit)
-    model = load_model(setup.model, setup.config.dtype, setup.config.selfplay.longest).to(device)
+    model = load_model(setup.model, setup.config.dtype).to(device)
     decoder = Decoder(model, Tokenizer(Path(setup.model), chat=False), setup.budget)
     while True:
         while decoder.idle or not engine.inbox.empty():

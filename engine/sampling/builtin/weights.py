@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from engine.messages import Weights
 from engine.model import lora
 from engine.model.files import WEIGHT_PARTS
-from engine.model.loading import Model, copy_weights
+from engine.model.loading import copy_weights
+from engine.model.structure import Model
 
 
 def prepack(model: Model) -> None:

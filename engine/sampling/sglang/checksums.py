@@ -3,7 +3,8 @@
 Its checksums depend on its device and its sharding, so they are only compared with its own.
 """
 
-from collections.abc import Awaitable, Callable
+import re
+from collections.abc import Awaitable, Callable, Container
 from contextlib import suppress
 
 import msgspec
@@ -13,13 +14,16 @@ from engine.errors import AzrError
 from engine.messages import Weights
 from engine.sampling.sglang.http import Client
 
-# The tensors that SGLang stores joined, by the name that it gives to the whole.
-_FUSED = {
-    ".q_proj.": ".qkv_proj.",
-    ".k_proj.": ".qkv_proj.",
-    ".v_proj.": ".qkv_proj.",
-    ".gate_proj.": ".gate_up_proj.",
-    ".up_proj.": ".gate_up_proj.",
+# How SGLang's name for a tensor may differ from the file's, in order. It stores many of them joined.
+_RENAMINGS = {
+    r"\.experts\.\d+\.(gate|up)_proj\.": ".experts.w13_",
+    r"\.experts\.\d+\.down_proj\.": ".experts.w2_",
+    r"\.[qkv]_proj\.": ".qkv_proj.",
+    r"\.(gate|up)_proj\.": ".gate_up_proj.",
+    r"\.in_proj_(qkv|z)\.": ".in_proj_qkvz.",
+    r"\.in_proj_[ab]\.": ".in_proj_ba.",
+    r"^model\.language_model\.": "model.",
+    r"\.self_attn\.": ".",
 }
 _RESTORE_SECONDS = 30
 Transfer = Callable[[Weights], Awaitable[object]]
@@ -37,7 +41,7 @@ class CheckedPush:
     async def push(self, weights: Weights, transfer: Transfer) -> None:
         await transfer(weights)
         checksums = await self._read()
-        theirs = {name: name if name in checksums else _fused_name(name) for name in weights.fingerprints}
+        theirs = {name: _name_in_server(name, checksums) for name in weights.fingerprints}
         self._refuse(weights, [name for name in theirs if theirs[name] not in checksums])
 
         if self._fingerprints:
@@ -83,8 +87,9 @@ class CheckedPush:
             )
 
 
-def _fused_name(name: str) -> str:
-    for part, whole in _FUSED.items():
-        if part in name:
-            return name.replace(part, whole)
+def _name_in_server(name: str, known: Container[str]) -> str:
+    for pattern, replacement in _RENAMINGS.items():
+        if name in known:
+            break
+        name = re.sub(pattern, replacement, name)
     return name

@@ -8,19 +8,24 @@ from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 
+import trio
+
 from engine.config import Config
 from engine.errors import AzrError
 from engine.messages import SamplerBudget
+from engine.model.shape import Shape
+from engine.model.survey import read_shape
 from engine.node.children import Children
 from engine.node.placement import Devices
-from engine.node.sampler_memory import adapter_slots
+from engine.node.sampler_memory import STATE_SLOTS, adapter_slots
 
 # The key stays off the command line, where every user of the node could read it.
 _LAUNCH = (
     "import os, runpy, sys; sys.argv += ['--api-key', os.environ.pop('AZR_SERVER_KEY')]; "
     "runpy.run_module(sys.argv.pop(1), run_name='__main__', alter_sys=True)"
 )
-_LORA_LAYERS = "q_proj k_proj v_proj o_proj gate_proj up_proj down_proj"
+_ATTENTION_LAYERS = "q_proj k_proj v_proj o_proj"
+_MLP_LAYERS = "gate_proj up_proj down_proj"
 # A server binds its port long after it is chosen. These lie under SGLang's own, and under those that the
 # kernel hands out meanwhile to collectives and connections.
 _PORTS = range(10000, 22000)
@@ -40,6 +45,7 @@ async def start_server(
     scratch: Path,
 ) -> tuple[str, int]:
     """Starts a server on loopback. Returns the URL at which it answers once it has loaded, and its id."""
+    shape = await trio.to_thread.run_sync(read_shape, model)
     port = _free_port()
     python = _python(config)
     env = devices.env() | {
@@ -54,7 +60,7 @@ async def start_server(
     if config.takes_turns:  # The ranks' shares of its GPUs may differ while they load.
         env["SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK"] = "0"
     command = [str(python), "-P", "-c", _LAUNCH, "sglang.launch_server", "--model-path", str(model)]
-    command += [*server_flags(config, devices, budget, port), *config.sampler.flags]
+    command += [*server_flags(config, shape, devices, budget, port), *config.sampler.flags]
     return f"http://127.0.0.1:{port}", await children.start(name, command, env)
 
 
@@ -73,7 +79,9 @@ def _free_port() -> int:
     raise AzrError(f"No port from {_PORTS.start} to {_PORTS.stop - 1} is free for an SGLang server.")
 
 
-def server_flags(config: Config, devices: Devices, budget: SamplerBudget, port: int) -> list[str]:
+def server_flags(
+    config: Config, shape: Shape, devices: Devices, budget: SamplerBudget, port: int
+) -> list[str]:
     flags = [
         f"--host 127.0.0.1 --port {port}",
         f"--dtype {config.dtype}",
@@ -85,10 +93,13 @@ def server_flags(config: Config, devices: Devices, budget: SamplerBudget, port: 
     ]
     if config.takes_turns:  # Its watchdog would take a long pause for a hang. The fleet has its own.
         flags.append(f"--watchdog-timeout {_MONTH_SECONDS}")
+    if shape.state_values:  # Or else it takes a share of all that is free.
+        flags.append(f"--max-mamba-cache-size {STATE_SLOTS * budget.max_running}")
     if config.learner.lora_rank:
+        layers = _ATTENTION_LAYERS if shape.has_experts else f"{_ATTENTION_LAYERS} {_MLP_LAYERS}"
         flags += [
             f"--enable-lora --lora-strict-loading --max-lora-rank {config.learner.lora_rank}",
-            f"--lora-target-modules {_LORA_LAYERS} --max-loras-per-batch {adapter_slots(config)}",
+            f"--lora-target-modules {layers} --max-loras-per-batch {adapter_slots(config)}",
         ]
     if devices.gpus:
         flags += [
