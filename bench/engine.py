@@ -1,5 +1,6 @@
 """The engine's own cost: tokens for each second of its CPU time, stalls of its loop, and its monitoring."""
 
+import os
 import time
 from collections.abc import Callable, Iterator
 from statistics import quantiles
@@ -8,10 +9,15 @@ from unittest.mock import patch
 
 from prometheus_client import generate_latest
 
+from azr import open_run
 from bench.replayed_run import ReplayedRun, replayed
 from bench.timing import Measurement
+from engine.model.folder import fetch_shape
+from engine.model.memory import checkpoint_bytes
 from engine.runtime import recorder
 from engine.selfplay.oversight import Screen
+from engine.store import checksums
+from engine.store.run_dir import RunDir
 from engine.store.summary import summarize
 
 P = ParamSpec("P")
@@ -22,6 +28,7 @@ _MEAN_TOKENS = 1000
 _STEP_RESPONSES = 1728
 _SEEDING_RESPONSES = 192
 _SCRAPE_INTERVAL_SECONDS = 10
+_CHECKSUM_BYTES = 1 << 28
 
 
 class CpuStopwatch:
@@ -42,6 +49,7 @@ class CpuStopwatch:
 
 def run() -> Iterator[Measurement]:
     monitoring = CpuStopwatch()
+    storing = CpuStopwatch()
     matches = Screen.matches
 
     def all_matches(screen: Screen, text: str) -> list[tuple[str, str]]:
@@ -50,9 +58,11 @@ def run() -> Iterator[Measurement]:
     with (
         patch.object(recorder, "summarize", monitoring.wrap(summarize)),
         patch.object(Screen, "matches", monitoring.wrap(all_matches)),
+        patch.object(RunDir, "record", storing.wrap(RunDir.record)),
         replayed({"steps": _STEPS}, mean_tokens=_MEAN_TOKENS) as paper,
     ):
         measurements = [_throughput(paper), _stall(paper), _monitoring(paper, monitoring.seconds)]
+        measurements += [_store(paper, storing.seconds), _checksums(paper)]
     yield from measurements
     yield Measurement(
         "engine-scaling",
@@ -98,6 +108,24 @@ def _monitoring(paper: ReplayedRun, spent_seconds: float) -> Measurement:
         baseline=2,
         note=f"{1000 * spent_seconds / _STEPS:.0f} ms of a {paper.seconds / _STEPS:.1f} s step",
     )
+
+
+def _store(paper: ReplayedRun, spent_seconds: float) -> Measurement:
+    note = f"{1000 * spent_seconds / _STEPS:.0f} ms a step"
+    return Measurement("store", "% of step time", 100 * spent_seconds / paper.seconds, baseline=2, note=note)
+
+
+def _checksums(paper: ReplayedRun) -> Measurement:
+    """The share of time that the checksums of this model's checkpoints take, at the default interval."""
+    file = paper.path / "sample"
+    file.write_bytes(os.urandom(_CHECKSUM_BYTES))
+    start = time.process_time()
+    checksums.write(paper.path, [file])
+    rate = _CHECKSUM_BYTES / (time.process_time() - start)
+    config = open_run(paper.path).config
+    seconds_a_step = checkpoint_bytes(fetch_shape(config.model), config) / rate / config.checkpoint.every
+    share = seconds_a_step * _STEPS / paper.seconds
+    return Measurement("checksums", "% of step time", 100 * share, baseline=2, note=f"{rate / 1e9:.1f} GB/s")
 
 
 def _cpu_seconds(*, batch_size: int) -> float:
