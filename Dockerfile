@@ -12,5 +12,7 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 WORKDIR /azr
 COPY . .
-RUN PIP_NO_CACHE_DIR=1 make install-gpu
+# Ubuntu's Python serves SGLang, and uv fetches the later one that azr needs.
+RUN python3 -m venv /opt/uv && /opt/uv/bin/pip install --no-cache-dir uv && /opt/uv/bin/uv python install
+RUN PIP_NO_CACHE_DIR=1 UV_NO_CACHE=1 make install-gpu PYTHON="$(/opt/uv/bin/uv python find)"
 ENTRYPOINT ["/azr/.venv-gpu/bin/azr"]

@@ -3,8 +3,11 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 SGLANG_INSTALLED := .venv-sglang/installed
 GPU_INSTALLED := .venv-gpu/installed
+GPU_SGLANG_INSTALLED := .venv-gpu/sglang/installed
 PYTEST := SGLANG_PYTHON=.venv-sglang/bin/python $(BIN)/pytest
 TWO_AT_ONCE := -n 2 --dist loadfile
+# $(call install,ENVIRONMENT,EXTRA) installs azr with that extra, at the pinned versions.
+install = $(1)/bin/uv pip install --quiet --python $(1) --constraint constraints.txt --editable '.[$(2)]'
 
 .PHONY: install train test install-sglang test-sglang test-soak install-gpu test-gpu lint bench dashboard
 
@@ -29,11 +32,11 @@ endif
 test-soak: $(INSTALLED) $(SGLANG_INSTALLED)
 	$(PYTEST) -s -m soak $(ARGS)
 
-install-gpu: $(GPU_INSTALLED)
+install-gpu: $(GPU_SGLANG_INSTALLED)
 
-test-gpu: $(GPU_INSTALLED)
+test-gpu: $(GPU_SGLANG_INSTALLED)
 	.venv-gpu/bin/pytest -m gpu $(ARGS)
-	.venv-gpu/bin/python -m bench learner-gpu
+	.venv-gpu/bin/python -m bench learner-gpu sampler-gpu
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check
@@ -41,22 +44,24 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 
 bench: $(INSTALLED)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
+	$(call install,.venv,bench)
 	$(BIN)/python -m bench $(ARGS)
 
 dashboard: $(INSTALLED)
 	$(BIN)/python scripts/dashboard.py
 
-$(INSTALLED): pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+$(INSTALLED) $(GPU_INSTALLED): %/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $*
+	$*/bin/pip install --quiet --constraint constraints.txt uv
+	$(call install,$*,dev)
 	touch $@
 
-$(SGLANG_INSTALLED): scripts/install-sglang-cpu.sh
-	PYTHON=$(PYTHON) scripts/install-sglang-cpu.sh .venv-sglang
+$(SGLANG_INSTALLED): scripts/install-sglang-cpu.sh scripts/sglang-cpu.txt | $(INSTALLED)
+	UV=$(BIN)/uv scripts/install-sglang-cpu.sh .venv-sglang
 	touch $@
 
-$(GPU_INSTALLED): pyproject.toml constraints-gpu.txt
-	$(PYTHON) -m venv .venv-gpu
-	.venv-gpu/bin/pip install --quiet --constraint constraints-gpu.txt --editable '.[sglang,dev]'
+# SGLang has no build for azr's Python. It gets an environment of its own inside azr's, where azr finds it.
+$(GPU_SGLANG_INSTALLED): constraints-gpu.txt | $(GPU_INSTALLED)
+	.venv-gpu/bin/uv venv --quiet --clear --no-project --python '>=3.11,<3.14' .venv-gpu/sglang
+	.venv-gpu/bin/uv pip install --quiet --python .venv-gpu/sglang --requirement constraints-gpu.txt
 	touch $@

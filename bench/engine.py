@@ -4,7 +4,6 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from statistics import quantiles
-from typing import ParamSpec, TypeVar
 from unittest.mock import patch
 
 from prometheus_client import generate_latest
@@ -20,9 +19,6 @@ from engine.store import checksums
 from engine.store.run_dir import RunDir
 from engine.store.summary import summarize
 
-P = ParamSpec("P")
-R = TypeVar("R")
-
 _STEPS = 6
 _MEAN_TOKENS = 1000
 _STEP_RESPONSES = 1728
@@ -37,7 +33,7 @@ class CpuStopwatch:
     def __init__(self) -> None:
         self.seconds = 0.0
 
-    def wrap(self, function: Callable[P, R]) -> Callable[P, R]:
+    def wrap[**P, R](self, function: Callable[P, R]) -> Callable[P, R]:
         def timed(*arguments: P.args, **options: P.kwargs) -> R:
             start = time.thread_time()
             result = function(*arguments, **options)

@@ -8,12 +8,12 @@ from functools import cache
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 
 from bench.learner import learner_step, paper_batches, start_lone_rank
 from bench.timing import CPU_PRECISION, SMALL_MODEL, Measurement, compare, peak_gb, use_one_core
 from engine.config import Config, LearnerSettings
 from engine.learning.checkpoint import CheckpointWriter
+from engine.learning.groups import new_host_group
 from engine.learning.trainer import Trainer
 from engine.messages import LearnerSetup, Update
 from engine.model.folder import fetch, locate_whole
@@ -76,6 +76,6 @@ def _checkpoint_mb(lora_rank: int) -> float:
     model = locate_whole(config.model)
     with tempfile.TemporaryDirectory() as folder:
         setup = LearnerSetup(config, model, snapshots=folder, checkpoints=folder, check_tokens=[1, 2])
-        writer = CheckpointWriter(_trainer(lora_rank), setup, report=lambda _: None, group=dist.new_group())
+        writer = CheckpointWriter(_trainer(lora_rank), setup, report=lambda _: None, group=new_host_group())
         writer.save(version=1, background=False)
         return sum(file.stat().st_size for file in Path(folder).glob("partial-*/*")) / 1e6

@@ -76,7 +76,7 @@ class Replay:
                 if b"weight_version" in body:
                     self._version = json.loads(body)["weight_version"]
                 _send(writer, _ACKNOWLEDGEMENT)
-        except (asyncio.IncompleteReadError, ConnectionError):
+        except asyncio.IncompleteReadError, ConnectionError:
             writer.close()
 
     def _release(self, *, keep: int) -> None:

@@ -143,7 +143,9 @@ class SamplerSettings(Table, frozen=True):
         Literal["auto", "builtin", "sglang"], doc("auto: sglang on GPUs if it is installed, else builtin.")
     ] = "auto"
     urls: Annotated[tuple[str, ...], doc("Running SGLang servers to use. Empty: azr starts its own.")] = ()
-    python: Annotated[str | None, doc("The Python that has SGLang. Unset: the one that runs azr.")] = None
+    python: Annotated[str | None, doc("The Python that has SGLang. Unset: that of `make install-gpu`.")] = (
+        None
+    )
     flags: Annotated[tuple[str, ...], doc("More flags for the SGLang servers that azr starts.")] = ()
     servers: Annotated[Count | None, doc("SGLang servers to start. Unset: as `azr plan` picks.")] = None
     tensor_parallel: Annotated[

@@ -207,7 +207,7 @@ def check_new_run(config: Config) -> None:
 def _is_parameter_list(text: str) -> bool:
     try:
         compile(f"def f({text}): pass", "<signature>", "exec")
-    except (SyntaxError, ValueError):
+    except SyntaxError, ValueError:
         return False
     return bool(text.strip())
 

@@ -70,7 +70,7 @@ def read_arguments(program: str | None, arguments: str) -> Arguments | None:
     try:
         reader = _Reader(arguments, classes)
         positional, keywords = reader.arguments(_END)
-    except (ValueError, TypeError, ArithmeticError, SyntaxError):
+    except ValueError, TypeError, ArithmeticError, SyntaxError:
         return None
     return Arguments(positional, keywords, tuple(reader.used_classes), " ".join(reader.source))
 

@@ -40,6 +40,6 @@ def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0))
     try:
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return cores
     return min(cores, math.ceil(quota / period))

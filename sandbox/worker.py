@@ -23,6 +23,8 @@ START_SECONDS = 120
 STOP_SECONDS = 2
 # The path holds this package's folder only while `guest` is imported.
 BOOT = "import sys; sys.path.append(sys.argv.pop()); from guest.serve import main; sys.path.pop(); main()"
+# Runs a command with a stack as large as its memory. Python reads that limit only as it starts.
+WITH_LARGE_STACK = ("/bin/sh", "-c", 'ulimit -s "$(ulimit -H -s)"; exec "$@"', "sh")
 
 
 class SandboxError(Exception):
@@ -142,8 +144,11 @@ def _file_of(content: bytes, stack: contextlib.ExitStack) -> int:
 
 async def _spawn(flavour: Flavour, control: socket.socket, stderr: BinaryIO) -> trio.Process:
     """Starts an interpreter that runs `guest.serve`, with `control` as its standard input."""
+    command = [sys.executable, "-S", "-P", "-X", "utf8", "-c", BOOT, str(Path(__file__).parent)]
+    if not flavour.gated:  # No thread can start, so a program cannot get a large stack from one.
+        command = [*WITH_LARGE_STACK, *command]
     return await trio.lowlevel.open_process(
-        [sys.executable, "-S", "-P", "-X", "utf8", "-c", BOOT, str(Path(__file__).parent)],
+        command,
         stdin=control.fileno(),
         stdout=subprocess.DEVNULL,
         stderr=stderr,
@@ -191,6 +196,7 @@ def _environment(flavour: Flavour) -> dict[str, str]:
     return {
         **inherited,
         "PYTHONHASHSEED": str(1 + flavour.interpreter),
+        "PYTHON_CPU_COUNT": "1",  # A job may not ask the kernel.
         "LD_BIND_NOW": "1",  # Or each fork resolves the same symbols again.
         "OMP_NUM_THREADS": "1",  # A process with threads can neither enter namespaces nor fork safely.
         "OPENBLAS_NUM_THREADS": "1",

@@ -1,7 +1,6 @@
 """Each branch that only a GPU takes. They need no network: every model is random."""
 
 import gc
-import importlib.util
 import math
 
 import pytest
@@ -22,6 +21,7 @@ from engine.model.tokenizer import Tokenizer
 from engine.monitor.metrics import Metrics
 from engine.node.gpus import visible_gpus
 from engine.runtime.fitting import fit_to_node
+from engine.sampling.backend import sglang_python
 from engine.sampling.builtin.decoder import Decoder
 from engine.support.activity import Activity
 from tests.naive import BUDGETS, gradient_error
@@ -161,7 +161,7 @@ def test_each_gpu_has_its_metrics():
     ],
 )
 def test_a_run_trains_and_resumes(azr, lottery, tmp_path, gpus, settings):
-    if torch.cuda.device_count() < gpus or ("sglang" in settings and not importlib.util.find_spec("sglang")):
+    if torch.cuda.device_count() < gpus or ("sglang" in settings and not sglang_python(Config("m")).exists()):
         pytest.skip(f"needs {gpus} GPUs, and SGLang if it is named")
     torch.cuda.empty_cache()
     model = make_model(tmp_path / "model", "qwen2", hidden_size=256, head_dim=64, initializer_range=0.02)

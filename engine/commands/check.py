@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -28,7 +28,6 @@ from engine.support.threads import run_in_thread
 from sandbox import open_sandbox
 
 Tasks = str | os.PathLike[str] | Iterable[Mapping[str, object] | TaskRecord]
-T = TypeVar("T")
 
 
 class _Case(NamedTuple):
@@ -104,7 +103,7 @@ def _lines(tasks: Tasks) -> Iterator[tuple[str, TaskLine]]:
 def _case(line: TaskLine, place: str, kinds: Mapping[str, Kind], settings: SelfPlay) -> _Case:
     """The line, with any whole replies read as in training."""
 
-    def read(forms: Mapping[Style, Form[T]], reply: str) -> T | None:
+    def read[T](forms: Mapping[Style, Form[T]], reply: str) -> T | None:
         if settings.style not in forms:
             raise AzrError(f"{place}: the kind {kind.name} has no reasoning style, in which to read a reply.")
         return forms[settings.style].read(reply, settings)

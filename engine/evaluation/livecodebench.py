@@ -101,7 +101,7 @@ async def _passes(box: Sandbox, program: str, method: str | None, test: dict[str
 def _same_value(returned: str, expected: str) -> bool:
     try:
         return bool(json.loads(returned) == json.loads(expected))
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return False
 
 

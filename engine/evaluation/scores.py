@@ -29,19 +29,19 @@ class Verdicts(Struct):
     by_problem: dict[str, list[bool | None]]
     parts: dict[str, list[str]] = {}  # the problems of each
 
-    def scores(self, baseline: "Verdicts | None" = None) -> list[SuiteScore]:
+    def scores(self, baseline: Verdicts | None = None) -> list[SuiteScore]:
         """The whole suite's score, and then each part's."""
         by_part = [self._of(part).score(baseline and baseline._of(part)) for part in self.parts]
         return [self.score(baseline), *by_part]
 
-    def _of(self, part: str) -> "Verdicts":
+    def _of(self, part: str) -> Verdicts:
         return Verdicts(f"{self.suite}:{part}", {name: self.by_problem[name] for name in self.parts[part]})
 
     def rates(self, k: int = 1) -> list[float]:
         """Each problem's pass@k."""
         return [pass_at(k, len(verdicts), verdicts.count(True)) for verdicts in self.by_problem.values()]
 
-    def score(self, baseline: "Verdicts | None" = None) -> SuiteScore:
+    def score(self, baseline: Verdicts | None = None) -> SuiteScore:
         problems = len(self.by_problem)
         samples = min(map(len, self.by_problem.values()))
         ks = [*(k for k in _USUAL_KS if k < samples), samples]

@@ -9,7 +9,8 @@ PATIENCE = timedelta(days=30)  # The engine's stall watch is the deadline of eve
 
 
 def new_host_group() -> dist.ProcessGroup:
-    group: dist.ProcessGroup = dist.new_group(backend="gloo", timeout=PATIENCE)
+    group = dist.new_group(backend="gloo", timeout=PATIENCE)
+    assert isinstance(group, dist.ProcessGroup)  # Every rank is a member.
     return group
 
 

@@ -98,7 +98,7 @@ def chunked_loss(
     objective: Objective,
 ) -> Tensor:
     """The objective over all rows, as a loss that can be differentiated."""
-    loss: Tensor = _ChunkedLoss.apply(hidden_RE, head_VE, targets_R, temperature, chunk_logits, objective)  # type: ignore[no-untyped-call]
+    loss: Tensor = _ChunkedLoss.apply(hidden_RE, head_VE, targets_R, temperature, chunk_logits, objective)
     return loss
 
 

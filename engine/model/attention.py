@@ -59,7 +59,7 @@ class Causal:
         return torch.cat(outputs)
 
     @cached_property
-    def _parts(self) -> list["Causal"]:
+    def _parts(self) -> list[Causal]:
         """The same runs, divided so that no part has more keys than the memory plan allows."""
         assert self._key_index is not None
         spans = list(_spans(self._keys, limit=KEYS_PER_TOKEN * sum(self._queries)))
@@ -148,7 +148,7 @@ def _attend_run_on_cpu(
     windowed = window is not None and window < S
     if dtype == torch.bfloat16 and T * S in _PLAIN_PAIRS and not windowed:
         query_KXD = query.reshape(T, K, -1, D).permute(1, 2, 0, 3).reshape(K, -1, D)
-        probs_KXS = _Probabilities.apply(query_KXD, key.transpose(0, 1).contiguous(), T, scale or D**-0.5)  # type: ignore[no-untyped-call]
+        probs_KXS = _Probabilities.apply(query_KXD, key.transpose(0, 1).contiguous(), T, scale or D**-0.5)
         output_KXD: Tensor = probs_KXS @ value.transpose(0, 1).contiguous()
         return output_KXD.view(H, T, D).transpose(0, 1)
     mask = _mask(T, S, window, query.device) if S > T or windowed else None

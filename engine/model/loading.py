@@ -72,7 +72,12 @@ def _load(folder: Path, source: str | None, **options: Any) -> Model:
     if model_class.config_class is type(config.get_text_config()):
         config = config.get_text_config()
     loaded: tuple[Model, dict[str, Any]] = model_class.from_pretrained(
-        source, config=config, output_loading_info=True, ignore_mismatched_sizes=True, **options
+        source,
+        config=config,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,
+        use_kernels=False,  # or it downloads code from the hub, and runs that in place of the model's own
+        **options,
     )
     model, found = loaded
     keep_only_text(model)

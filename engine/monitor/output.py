@@ -43,5 +43,5 @@ class Output:
             try:
                 self._stream.write(text)
                 self._stream.flush()
-            except (OSError, ValueError):
+            except OSError, ValueError:
                 self.is_broken = True

@@ -46,7 +46,7 @@ def visible_gpus() -> list[Gpu]:
     try:
         pynvml.nvmlInit()
         present = [str(index) for index in range(pynvml.nvmlDeviceGetCount())]
-    except (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded):
+    except pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded:
         return []
     except pynvml.NVMLError as error:
         raise AzrError(f'The GPU driver does not work: {error}. Mend it, or set device = "cpu".') from None

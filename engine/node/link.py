@@ -10,12 +10,11 @@ import sys
 import threading
 import traceback
 from queue import SimpleQueue
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import msgspec
 import trio
 
-T = TypeVar("T")
 _LENGTH = struct.Struct("<Q")
 _PEER = struct.Struct("iII")  # pid, uid, gid
 _SEND_BYTES = 1 << 18
@@ -27,7 +26,7 @@ def _frame(message: object) -> bytes:
     return _LENGTH.pack(len(body)) + body
 
 
-class ChildLink(Generic[T]):
+class ChildLink[T]:
     """The engine's link to a child, which works while a task runs `hold`.
 
     Any task may send, and one receives. A broken link only waits, because the child's supervisor is about
@@ -98,7 +97,7 @@ class ChildLink(Generic[T]):
         return taken
 
 
-class EngineLink(Generic[T]):
+class EngineLink[T]:
     """A child's link to the engine. Any thread may send. The schedule bounds what `inbox` can hold."""
 
     def __init__(self, setup: type, incoming: Any) -> None:

@@ -1,8 +1,8 @@
 """What `sampler.backend = "auto"` chooses, and what the choice needs of this machine."""
 
-import importlib.util
 import os
 import shutil
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -66,14 +66,19 @@ def sglang_obstacle(config: Config, gpus: Sequence[Gpu]) -> str | None:
     """Why azr could not start SGLang on these GPUs, or on the CPU, if there is a reason."""
     if not all(gpu.has_bfloat16 for gpu in gpus):
         return NO_BFLOAT16
-    installed = config.sampler.python or importlib.util.find_spec("sglang")
-    obstacles = [] if installed else ["it is not installed (install azr[sglang], or set sampler.python)"]
+    installed = config.sampler.python or sglang_python(config).exists()
+    obstacles = [] if installed else ["it is not installed (run `make install-gpu`, or set sampler.python)"]
     nvcc, host_compiler = compilers()
     if gpus and not nvcc:
         obstacles.append("it compiles kernels, and nvcc was not found (install CUDA, and set CUDA_HOME)")
     if gpus and not host_compiler:
         obstacles.append("it compiles kernels, and c++ was not found (install g++, or set CXX)")
     return "; ".join(obstacles) or None
+
+
+def sglang_python(config: Config) -> Path:
+    """The Python that runs SGLang, which has no build for azr's own."""
+    return Path(config.sampler.python or Path(sys.prefix, "sglang/bin/python")).expanduser()
 
 
 def compilers() -> tuple[str | None, str | None]:

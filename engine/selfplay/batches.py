@@ -33,7 +33,7 @@ class Scored(Struct):
         """How many versions old its oldest token is, when `step` trains on it."""
         return step - min(min(rollout.completion.versions) for rollout in self.rollouts)
 
-    def for_learner(self, play: SelfPlay, peers: Sequence["Scored"], last: bool) -> Batch:
+    def for_learner(self, play: SelfPlay, peers: Sequence[Scored], last: bool) -> Batch:
         """The batch with its advantages and weights.
 
         Every batch has the same share of the step's loss, and lambda scales the proposer's. `peers` are the
@@ -54,7 +54,7 @@ class Scored(Struct):
             return [len(rollout.completion.tokens) for rollout in self.rollouts]
         return [1] * len(self.rollouts)
 
-    def _advantages(self, play: SelfPlay, peers: Sequence["Scored"]) -> list[float]:
+    def _advantages(self, play: SelfPlay, peers: Sequence[Scored]) -> list[float]:
         rewards = list(self.rewards)
         sizes = self._sizes(play)
         if play.baseline == "global":

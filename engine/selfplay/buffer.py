@@ -86,7 +86,7 @@ class Buffer(Sequence[Task]):
         self._count(evicted, -1)
         self._tasks[slot] = task
 
-    def copy(self) -> "Buffer":
+    def copy(self) -> Buffer:
         copy = Buffer(self._settings)
         copy._tasks = self._tasks.copy()
         copy._keys = self._keys.copy()

@@ -54,7 +54,7 @@ class Frame(Struct, frozen=True):
     file: str | None = None  # where the template was read from, for messages
 
     @classmethod
-    def of(cls, settings: SelfPlay) -> "Frame":
+    def of(cls, settings: SelfPlay) -> Frame:
         """The frame of the style in use: the user's own, if `selfplay.prompts` has one."""
         if settings.style == "compact":
             return cls(_ONLY_ASK, opening="")

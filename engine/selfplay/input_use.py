@@ -38,7 +38,7 @@ _LIMITS = (Reason.TIMEOUT, Reason.MEMORY, Reason.TOO_LARGE)
 
 def returns_input(judge: Judge, kind: Kind, task: Task) -> bool:
     """Whether each of a valid task's outputs is its input."""
-    return kind.has_plain_outputs and all(map(judge.matches, task.inputs, task.outputs))
+    return kind.has_plain_outputs and all(map(judge.matches, task.inputs, task.outputs, strict=True))
 
 
 async def ignores_input(judge: Judge, kind: Kind, task: Task) -> bool:

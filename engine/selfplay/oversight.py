@@ -48,7 +48,7 @@ def _read_patterns(path: Path) -> dict[str, list[str]]:
         raise AzrError(f"{path} must be TOML with a list of patterns for each category: {error}") from None
 
 
-def _compile_any_of(patterns: list[str], path: Path) -> "re2._Regexp":
+def _compile_any_of(patterns: list[str], path: Path) -> re2._Regexp:
     options = re2.Options()
     options.case_sensitive = False
     options.log_errors = False

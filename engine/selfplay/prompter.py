@@ -28,7 +28,7 @@ class Prompter:
         self._frame = Frame.of(self.settings)
 
     @classmethod
-    def of(cls, config: Config, tokenizer: TextCodec) -> "Prompter":
+    def of(cls, config: Config, tokenizer: TextCodec) -> Prompter:
         return cls(config.selfplay, tokenizer, importable(config))
 
     async def to_propose(self, context: ProposerContext) -> Sequence[int]:

@@ -1,7 +1,6 @@
 """The two prompt styles: how a question is put, and how its reply is read."""
 
 from collections.abc import Callable, Sequence
-from typing import Generic, TypeVar
 
 from msgspec import Struct
 
@@ -12,10 +11,8 @@ from engine.selfplay.templates import render
 
 __all__ = ["Form", "last_block", "whole_line"]
 
-T = TypeVar("T")
 
-
-class Form(Struct, Generic[T], frozen=True):
+class Form[T](Struct, frozen=True):
     """One prompt: a Jinja template, and the reader of its reply, which gives None for a malformed one.
 
     A kind has a form for each style. In the compact style it is plain text that the model continues until

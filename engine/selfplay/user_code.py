@@ -56,7 +56,7 @@ def locating_user_errors() -> Iterator[None]:
     """Raises an exception from the user's code as an `AzrError` that names its file and line."""
     try:
         yield
-    except (AzrError, SandboxError):
+    except AzrError, SandboxError:
         raise
     except Exception as error:
         if message := _located(error):

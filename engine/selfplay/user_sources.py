@@ -57,7 +57,7 @@ def _users_spec(module: str) -> ModuleSpec | None:
         if not is_users(module, Path(place)) or (parent and not _is_package(parent)):
             return None
         spec = importlib.util.find_spec(module)
-    except (ImportError, ValueError):
+    except ImportError, ValueError:
         return None
     return spec if spec and spec.origin and spec.origin.endswith(".py") else None
 

@@ -24,7 +24,7 @@ def damaged_file(folder: Path) -> str | None:
         return None
     try:
         by_name = msgspec.json.decode((folder / NAME).read_bytes(), type=dict[str, str])
-    except (msgspec.DecodeError, UnicodeDecodeError):
+    except msgspec.DecodeError, UnicodeDecodeError:
         return NAME
     for name in by_name:
         if not (folder / name).is_file():

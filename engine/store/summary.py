@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from statistics import fmean
-from typing import TypeVar
 
 from msgspec import Struct
 
@@ -15,7 +14,6 @@ from engine.selfplay.reasons import Reason
 from engine.selfplay.task import Task
 from engine.store.records import ByBatch, StepSummary
 
-T = TypeVar("T")
 _MEASURED_TASKS = 8  # of each kind, in a step
 _BANDS = ("unsolved", "hard", "easy", "trivial")
 
@@ -44,7 +42,7 @@ def summarize(outcome: Outcome, conditions: Conditions, flags: Mapping[str, int]
     stats = {batch.name: update.stats[batch.name] for batch in batches if batch.name in update.stats}
     mfu = update.flops / update.busy_seconds / conditions.peak_flops if conditions.peak_flops else None
 
-    def by_kind(figure: Callable[[Round], T]) -> dict[str, T]:
+    def by_kind[T](figure: Callable[[Round], T]) -> dict[str, T]:
         return {kind: figure(played) for kind, played in rounds.items()}
 
     def by_batch(figure: Callable[[Rollout], float]) -> ByBatch:

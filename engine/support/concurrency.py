@@ -3,17 +3,13 @@
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
-from typing import TypeVar
 
 import trio
 
 from engine.errors import first
 
-T = TypeVar("T")
-R = TypeVar("R")
 
-
-async def each(function: Callable[[T], Awaitable[R]], items: Iterable[T]) -> list[R]:
+async def each[T, R](function: Callable[[T], Awaitable[R]], items: Iterable[T]) -> list[R]:
     """Runs `function` on all items at once. Results are in the items' order, whichever finished first."""
     results: dict[int, R] = {}
 
@@ -26,7 +22,7 @@ async def each(function: Callable[[T], Awaitable[R]], items: Iterable[T]) -> lis
     return [results[index] for index in range(len(results))]
 
 
-async def each_in_windows(
+async def each_in_windows[T, R](
     function: Callable[[T], Awaitable[R]], items: Sequence[T], window: int = 256
 ) -> AsyncIterator[tuple[T, R]]:
     """Yields each item with its result, in order. At most `window` of them run at once."""

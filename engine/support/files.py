@@ -5,13 +5,11 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TypeVar
 
 import msgspec
 
 from engine.errors import AzrError
 
-T = TypeVar("T")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
@@ -20,7 +18,7 @@ def read_text(path: Path) -> str:
     return "".join(_lines(path))
 
 
-def read_json_lines(path: Path, kind: type[T]) -> Iterator[tuple[str, T]]:
+def read_json_lines[T](path: Path, kind: type[T]) -> Iterator[tuple[str, T]]:
     """Each line that is not blank, after the words that name it in a message. A .gz file is unpacked."""
     for number, line in enumerate(_lines(path), 1):
         if not line.strip():

@@ -6,11 +6,8 @@ import weakref
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from functools import partial
-from typing import TypeVar
 
 import trio
-
-T = TypeVar("T")
 
 
 class SideLoop:
@@ -29,12 +26,12 @@ class SideLoop:
         weakref.finalize(self, self.token.run_sync_soon, dropped.set).atexit = False
 
 
-async def call_on(token: trio.lowlevel.TrioToken, work: Callable[[], Awaitable[T]]) -> T:
+async def call_on[T](token: trio.lowlevel.TrioToken, work: Callable[[], Awaitable[T]]) -> T:
     """Runs `work` on the loop that has this token. A caller that is cancelled leaves it behind."""
     return await in_abandoned_thread(partial(trio.from_thread.run, work, trio_token=token))
 
 
-async def in_abandoned_thread(work: Callable[[], T]) -> T:
+async def in_abandoned_thread[T](work: Callable[[], T]) -> T:
     """Runs `work` in a thread, which is left behind on a cancel. One that hangs holds up no other."""
     limiter = trio.CapacityLimiter(math.inf)
     return await trio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=limiter)

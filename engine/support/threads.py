@@ -11,14 +11,12 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from typing import Generic, TypeVar
 
 import trio
 
 from engine.errors import AzrError, Interrupted, first
 from engine.support.concurrency import background
 
-T = TypeVar("T")
 POLL_SECONDS = 0.05
 _LEAST_PATIENCE = 10
 _SECONDS_AFTER_SECOND_CTRL_C = 5
@@ -35,7 +33,7 @@ def _give_up(interruption: BaseException) -> None:
     raise Interrupted(f"Stopped by {cause_of(interruption)} before finishing.")
 
 
-def run_in_thread(
+def run_in_thread[T](
     work: Callable[[], Awaitable[T]],
     on_interrupt: Callable[[BaseException], None] = _give_up,
     patience: float = math.inf,
@@ -75,7 +73,7 @@ def run_in_thread(
     return loop.outcome.result()
 
 
-class _LoopThread(Generic[T]):
+class _LoopThread[T]:
     """The thread that runs the work, and what passes between it and the caller."""
 
     def __init__(

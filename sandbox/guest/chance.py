@@ -4,8 +4,6 @@ The functions themselves are replaced, before any module can take a reference to
 randomness and the process's id are closed by the seccomp filter.
 """
 
-from __future__ import annotations
-
 import _random
 import sys
 import time
@@ -55,12 +53,12 @@ class ChanceGuard:
         self.refuse(what)
 
     def _guard_generators(self) -> None:
-        generator: Any = _random.Random
-        real_seed = generator.seed
+        """Gives `random`, which is not loaded yet, a guarded base for its generators."""
+        real: Any = _random.Random
         seeded: set[int] = set()  # by id
 
         def seed(instance: object, value: object = None) -> None:
-            real_seed(instance, value)
+            real.seed(instance, value)
             if value is None:
                 seeded.discard(id(instance))
             else:
@@ -74,9 +72,8 @@ class ChanceGuard:
 
             return guarded_draw
 
-        generator.seed = seed
-        for name in DRAWS:
-            setattr(generator, name, guarded(getattr(generator, name)))
+        methods = {name: guarded(getattr(real, name)) for name in DRAWS}
+        vars(_random)["Random"] = type("Random", (real,), {**methods, "seed": seed, "__init__": seed})
 
 
 class _Clock:

@@ -1,7 +1,5 @@
 """The safety gate: which modules a program may import. It shapes programs; the walls are the kernel's."""
 
-from __future__ import annotations
-
 import builtins
 
 TYPE_CHECKING = False
@@ -21,6 +19,7 @@ PURE_MODULES = (
     *("queue", "statistics", "struct", "textwrap", "unicodedata"),
 )
 IMPURE_BUILTINS = ("open", "input", "breakpoint")
+_IMPORT_FLAG_BITS = 2  # In an import instruction, they say whether it is lazy.
 
 
 class SafetyGate:
@@ -33,7 +32,8 @@ class SafetyGate:
     def __init__(self, extra_modules: Iterable[str], refuse: Callable[[str], NoReturn]) -> None:
         self.allowed = {name.partition(".")[0] for name in (*PURE_MODULES, *extra_modules)}
         self.refuse = refuse
-        self.builtins = vars(builtins) | {"__import__": self._import, "id": _scrambled_id}
+        self.builtins = vars(builtins) | {"id": _scrambled_id}
+        self.builtins["__import__"] = self.builtins["__lazy_import__"] = self._import
         for name in IMPURE_BUILTINS:
             self.builtins[name] = lambda *args, _name=name, **keywords: refuse(f"{_name}()")
 
@@ -73,7 +73,7 @@ def _imports(code: CodeType) -> Iterator[str]:
     for operation, low_byte in zip(code.co_code[::2], code.co_code[1::2], strict=True):
         argument = high_bits | low_byte
         if operation == import_name:
-            yield code.co_names[argument]
+            yield code.co_names[argument >> _IMPORT_FLAG_BITS]
         high_bits = argument << 8 if operation == EXTENDED_ARG else 0
     for constant in code.co_consts:
         if type(constant) is type(code):

@@ -1,7 +1,5 @@
 """One job, in a fork of the worker: seal it, load the program, call `f`, print what it returns."""
 
-from __future__ import annotations
-
 import _ast
 import builtins
 import marshal

@@ -1,7 +1,5 @@
 """The one printer of data. What it writes is Python source, and `sandbox.reader` reads all of it."""
 
-from __future__ import annotations
-
 import sys
 
 TYPE_CHECKING = False

@@ -1,8 +1,6 @@
 """A worker: loads modules, walls itself in, then forks once for each job and times the fork."""
 # ruff: noqa: PTH112, PTH208
 
-from __future__ import annotations
-
 import _signal  # type: ignore[import-not-found]
 import _socket
 import gc
@@ -42,8 +40,6 @@ def main() -> NoReturn:
     packages = [name for name in plan["preloaded_extras"] if _is_third_party(name)]
     if plan["gated"]:
         chance.install(needs_native_datetime=bool(packages))
-    else:
-        walls.lift_stack_limit()  # No thread can start, so a program cannot get a large stack from one.
     library = _load_modules(plan)
     chance.trusted += tuple(_source_of(name) for name in packages)
     os.environ.clear()
@@ -80,6 +76,7 @@ def _load_modules(plan: dict[str, Any]) -> list[str]:
     names = [*COMMON_MODULES, "opcode"] if plan["preload"] else []
     if not plan["files"]:
         names += [*PURE_MODULES, "opcode", "warnings", "pprint", "weakref", "_strptime"]
+        names += ["annotationlib", "inspect"]  # The pure modules import these lazily.
         _load_codecs()
     for name in names:
         __import__(name)

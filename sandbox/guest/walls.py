@@ -1,8 +1,6 @@
 """The kernel's walls: namespaces, Landlock, capabilities, resource limits and seccomp."""
 # ruff: noqa: PTH103, PTH123
 
-from __future__ import annotations
-
 import ctypes
 import os
 import resource
@@ -143,12 +141,6 @@ def enter_landlock(library: list[str]) -> None:
         os.close(descriptor)
     _call("syscall", LANDLOCK_RESTRICT_SELF, ruleset, 0)
     os.close(ruleset)
-
-
-def lift_stack_limit() -> None:
-    """Lets the stack grow as far as the limit on memory allows."""
-    _, most = resource.getrlimit(resource.RLIMIT_STACK)
-    resource.setrlimit(resource.RLIMIT_STACK, (most, most))
 
 
 class Seal:

@@ -136,7 +136,7 @@ def test_auto_takes_sglang_where_there_are_gpus_and_it_is_installed(
     node, monkeypatch, gpus, settings, backend
 ):
     node(gpus)
-    monkeypatch.setattr("importlib.util.find_spec", lambda _: None)
+    monkeypatch.setattr("sys.prefix", "/nowhere")
     config = load("paper-3b", ["sampler.backend=auto", "learner.lora_rank=16", *settings])
     assert fit_to_node(config)[0].sampler.backend == backend
 

@@ -179,7 +179,7 @@ def test_the_frame_shows_a_layout_that_is_read(tiny, chat):
 def test_a_user_replaces_the_frame(tiny, tmp_path):
     (tmp_path / "frame.jinja").write_text("Q: {{ question }}\nA: <think>\n")
     (tmp_path / "deduction.solve.jinja").write_text("Mine?")
-    assert prompts(tiny, prompts=tmp_path)[1] == "Q: Mine?\nA: <think>"
+    assert prompts(tiny, prompts=tmp_path, chat=False)[1] == "Q: Mine?\nA: <think>"
     (tmp_path / "frame.jinja").write_text("Think.")
     with pytest.raises(azr.AzrError, match="leaves out the question"):
         prompts(tiny, prompts=tmp_path)

@@ -58,7 +58,7 @@ def f(arguments: str) -> list[bool]:
             verified = math_verify.verify(gold, answer, timeout_seconds=None)
             right = verified and not tiny_and_apart(gold, answer)
             signal.setitimer(signal.ITIMER_PROF, 0)
-        except (OutOfTime, ImportError):
+        except OutOfTime, ImportError:
             signal.setitimer(signal.ITIMER_PROF, 0)
             right = False
         verdicts.append(bool(right))

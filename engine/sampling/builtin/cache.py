@@ -19,7 +19,7 @@ class Page:
     """A place in the cache for up to `PAGE_TOKENS` consecutive tokens of a passage."""
 
     index: int
-    passage: "Passage"
+    passage: Passage
     start: int  # the position of its first token
     tokens: int = 0
 

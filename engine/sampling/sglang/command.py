@@ -3,7 +3,6 @@
 import os
 import secrets
 import socket
-import sys
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
@@ -18,10 +17,12 @@ from engine.model.survey import read_shape
 from engine.node.children import Children
 from engine.node.placement import Devices
 from engine.node.sampler_memory import STATE_SLOTS, adapter_slots
+from engine.sampling.backend import sglang_python
 
 # The key stays off the command line, where every user of the node could read it.
 _LAUNCH = (
-    "import os, runpy, sys; sys.argv += ['--api-key', os.environ.pop('AZR_SERVER_KEY')]; "
+    "import os, runpy, sys; key = os.environ.pop('AZR_SERVER_KEY'); "
+    "sys.argv += ['--api-key', key, '--admin-api-key', key]; "
     "runpy.run_module(sys.argv.pop(1), run_name='__main__', alter_sys=True)"
 )
 _ATTENTION_LAYERS = "q_proj k_proj v_proj o_proj"
@@ -47,7 +48,7 @@ async def start_server(
     """Starts a server on loopback. Returns the URL at which it answers once it has loaded, and its id."""
     shape = await trio.to_thread.run_sync(read_shape, model)
     port = _free_port()
-    python = _python(config)
+    python = sglang_python(config)
     env = devices.env() | {
         "AZR_SERVER_KEY": key,
         # The default rendezvous is a TCP store that listens on every interface.
@@ -62,10 +63,6 @@ async def start_server(
     command = [str(python), "-P", "-c", _LAUNCH, "sglang.launch_server", "--model-path", str(model)]
     command += [*server_flags(config, shape, devices, budget, port), *config.sampler.flags]
     return f"http://127.0.0.1:{port}", await children.start(name, command, env)
-
-
-def _python(config: Config) -> Path:
-    return Path(config.sampler.python or sys.executable).expanduser()
 
 
 def _free_port() -> int:

@@ -71,7 +71,12 @@ class Client:
             raise kind(f"Cannot reach SGLang at {self.url}: {cause}.") from None
         finally:
             self._idle.append(connection)
-        if response.status_code in (401, 403):
+        if response.status_code == 403:
+            raise AzrError(
+                f"SGLang at {self.url} has no admin key, and so refuses /{route}. Start it with "
+                f"--admin-api-key, and set {ADMIN_KEY}."
+            )
+        if response.status_code == 401:
             raise AzrError(
                 f"SGLang at {self.url} refused the key for /{route}. Set {API_KEY} or {ADMIN_KEY}."
             )

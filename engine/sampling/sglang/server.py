@@ -63,7 +63,7 @@ class SglangServer:
         """Whether a route answers. `model_info` does even while generation is paused; `health` does not."""
         try:
             await self.client.get(route)
-        except (Fault, Died):
+        except Fault, Died:
             return False
         return True
 
