@@ -11,10 +11,12 @@ from bench.random_models import random_model
 from bench.timing import Measurement, Side, Work, take_turns, versus
 from engine.config import Config
 from engine.learning.trainer import Trainer
-from engine.messages import Batch, Update
+from engine.messages import Batch, RankBudget, Update
 from engine.model.loading import pick_device
 from engine.model.shape import QWEN, Shape
 from engine.node.gpus import visible_gpus
+
+_BUDGET = RankBudget(chunk_logits=1 << 28)  # as the memory plan has it where there is room
 
 
 def run() -> Iterator[Measurement]:
@@ -31,9 +33,10 @@ def run() -> Iterator[Measurement]:
         mfu_per_rate = 100 * _flops_per_token(shape, batches) / card.flops
 
         # The two do not fit together, so here the sides go one after the other.
-        trainer = Trainer(random_model(shape, attention="azr"), Config(size, precision="bfloat16"), device)
+        model = random_model(shape, attention="azr")
+        trainer = Trainer(model, Config(size, precision="bfloat16"), device, _BUDGET)
         ours = _measure(learner_step(trainer, batches, Update()), mfu_per_rate)
-        del trainer
+        del trainer, model
 
         peer_model = random_model(shape, attention="sdpa").train()
         peer_model.gradient_checkpointing_enable()

@@ -21,12 +21,16 @@ _MOST_PARAMETERS = 100e6
 @torch.no_grad()
 def packs_exactly(config: Any) -> bool:
     """Whether a text model of this config has the same logits by both paths, whatever else is in the row."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # Its advice on speed would be about the miniature.
     try:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
             return _paths_agree(_miniature(config))
     except Exception:  # Its code may fail in any way on sizes, or an attention, that it does not expect.
         return False
+    finally:
+        transformers.logging.set_verbosity(verbosity)
 
 
 def _miniature(original: Any) -> Model:

@@ -17,7 +17,7 @@ def runs():
             yield pytest.param(family, lora_rank, marks=() if is_quick else pytest.mark.soak)
 
 
-@pytest.mark.parametrize(("family", "lora_rank"), runs())
+@pytest.mark.parametrize(("family", "lora_rank"), list(runs()))
 def test_it_trains_and_its_export_has_the_names_of_the_original(
     azr, lottery, tiny_models, tmp_path, family, lora_rank
 ):

@@ -177,11 +177,16 @@ def test_an_update_that_is_not_finite_is_skipped_and_its_version_served(azr, lot
     assert all(after.equal(before) for after, before in pairs)
 
 
-def test_an_exception_in_a_child_is_the_message(azr, rigged, tmp_path):
-    model = make_model(tmp_path / "windowed", "mistral", sliding_window=16)
-    result = azr("train", rigged, "--set", f"model={model}")
+def test_an_exception_in_a_child_is_the_message(azr, rigged, inject):
+    inject(
+        "engine.learning",
+        "from engine.errors import AzrError",
+        "def refuse(*_, **__): raise AzrError('no optimizer today')",
+        "torch.optim.AdamW = refuse",
+    )
+    result = azr("train", rigged)
     assert result.returncode == 1
-    assert "stopped: azr cannot train this mistral model" in result.stderr
+    assert "stopped: no optimizer today" in result.stderr
     assert result.stderr.count("\n") == 1
 
 
