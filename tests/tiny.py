@@ -15,6 +15,7 @@ _WINDOWS = {"sliding_window": 16, "layer_types": ["sliding_attention", "full_att
 _LONGROPE = {
     "rope_type": "longrope",
     "rope_theta": 1e4,
+    "factor": 4.0,
     "short_factor": [1.0] * 16,
     "long_factor": [4.0] * 16,
 }
@@ -71,7 +72,7 @@ def make_model(folder, architecture="llama", **overrides):
         "head_dim": 32,
         "max_position_embeddings": 4096,
         "initializer_range": 0.1,
-        "tie_word_embeddings": architecture != "qwen3",
+        "tie_word_embeddings": architecture not in ("qwen3", "qwen3_moe", "olmo3"),
         "bos_token_id": None,
         "pad_token_id": None,
         "eos_token_id": END,

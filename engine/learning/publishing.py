@@ -40,7 +40,6 @@ class PolicyWriter:
         settings = trainer.adapter.to_dict() | {
             "base_model_name_or_path": setup.model.name,
             "revision": setup.model.revision,
-            "target_modules": sorted(trainer.adapter.target_modules or ()),
             "inference_mode": True,
         }
         return cls(settings, adapter=True)

@@ -92,7 +92,7 @@ def model_config(source: Path, dtype: Precision) -> dict[str, Any]:
 
 
 def write_json(path: Path, settings: dict[str, Any]) -> None:
-    path.write_text(json.dumps(settings, indent=2))
+    path.write_text(json.dumps(settings, indent=2, default=sorted))  # PEFT keeps names in sets.
 
 
 def copy_tokenizer(source: Path, target: Path) -> None:

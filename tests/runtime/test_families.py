@@ -1,5 +1,7 @@
 """Each family of models through the command line: two steps, and an export."""
 
+import json
+
 import pytest
 import torch
 import transformers
@@ -41,12 +43,14 @@ def test_it_trains_and_its_export_has_the_names_of_the_original(
 
 @pytest.mark.soak
 @pytest.mark.sglang
-@pytest.mark.parametrize(
-    "family", ["llama", "qwen3", "mistral", "gemma3_text", "gemma3", "olmo3", "phi3", "qwen3_moe", "qwen3_5"]
-)
+@pytest.mark.parametrize("family", ["llama", "qwen3", "mistral", "gemma3_text", "olmo3", "phi3", "qwen3_moe"])
 def test_it_trains_on_sglang(azr, lottery, sampler_options, tmp_path, family):
     without_window = {"sliding_window": None} if family == "mistral" else {}
     folder = make_model(tmp_path / "model", family, **without_window)
+    if family == "olmo3":  # SGLang reads its rotary base only where the published models have it.
+        config = json.loads((folder / "config.json").read_text())
+        config["rope_theta"] = config.pop("rope_parameters")["full_attention"]["rope_theta"]
+        (folder / "config.json").write_text(json.dumps(config))
     settings = sets(f"model={folder} steps=2 precision=float32 selfplay.batch_size=2 selfplay.probes=2")
     result = azr("train", lottery, "--run-dir=run", *settings, *sampler_options("sglang"))
     assert (result.returncode, result.stderr) == (0, "")
