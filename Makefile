@@ -63,5 +63,5 @@ $(SGLANG_INSTALLED): scripts/install-sglang-cpu.sh scripts/sglang-cpu.txt | $(IN
 # SGLang has no build for azr's Python. It gets an environment of its own inside azr's, where azr finds it.
 $(GPU_SGLANG_INSTALLED): constraints-gpu.txt | $(GPU_INSTALLED)
 	.venv-gpu/bin/uv venv --quiet --clear --no-project --python '>=3.11,<3.14' .venv-gpu/sglang
-	.venv-gpu/bin/uv pip install --quiet --python .venv-gpu/sglang --requirement constraints-gpu.txt
+	.venv-gpu/bin/uv pip install --quiet --python .venv-gpu/sglang --no-deps --requirement constraints-gpu.txt
 	touch $@

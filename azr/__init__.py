@@ -3,35 +3,31 @@
 Each name loads on first use, so reading a run never waits for what training needs.
 """
 
-import importlib
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from engine.commands.check import CheckResult, check
-    from engine.commands.doctor import doctor
-    from engine.commands.evaluate import evaluate
-    from engine.commands.export import export
-    from engine.commands.plan import plan
-    from engine.commands.prompts import Prompt, prompts
-    from engine.commands.report import report
-    from engine.commands.train import train
-    from engine.config import Config, Role, SelfPlay
-    from engine.errors import AzrError, Interrupted
-    from engine.evaluation.result import SuiteScore
-    from engine.messages import Completion
-    from engine.planning.plan import Plan
-    from engine.selfplay.custom_reward import Reward
-    from engine.selfplay.episode import Episode, Proposal, Rollout
-    from engine.selfplay.fences import blocks
-    from engine.selfplay.judge import Judge
-    from engine.selfplay.kinds import KINDS
-    from engine.selfplay.kinds.triplet import proposer_forms
-    from engine.selfplay.prompts import Form, last_block, whole_line
-    from engine.selfplay.reasons import Reason, Rejected
-    from engine.selfplay.task import Kind, Task
-    from engine.store.records import EvaluationRecord, FlagRecord, RolloutRecord, StepSummary, TaskRecord
-    from engine.store.run import Run, open_run
-    from sandbox import NotData, SandboxError, read, write
+lazy from engine.commands.check import CheckResult, check
+lazy from engine.commands.doctor import doctor
+lazy from engine.commands.evaluate import evaluate
+lazy from engine.commands.export import export
+lazy from engine.commands.plan import plan
+lazy from engine.commands.prompts import Prompt, prompts
+lazy from engine.commands.report import report
+lazy from engine.commands.train import train
+lazy from engine.config import Config, Role, SelfPlay
+lazy from engine.errors import AzrError, Interrupted
+lazy from engine.evaluation.result import SuiteScore
+lazy from engine.messages import Completion
+lazy from engine.planning.plan import Plan
+lazy from engine.selfplay.custom_reward import Reward
+lazy from engine.selfplay.episode import Episode, Proposal, Rollout
+lazy from engine.selfplay.fences import blocks
+lazy from engine.selfplay.judge import Judge
+lazy from engine.selfplay.kinds import KINDS
+lazy from engine.selfplay.kinds.triplet import proposer_forms
+lazy from engine.selfplay.prompts import Form, last_block, whole_line
+lazy from engine.selfplay.reasons import Reason, Rejected
+lazy from engine.selfplay.task import Kind, Task
+lazy from engine.store.records import EvaluationRecord, FlagRecord, RolloutRecord, StepSummary, TaskRecord
+lazy from engine.store.run import Run, open_run
+lazy from sandbox import NotData, SandboxError, read, write
 
 __all__ = [
     "KINDS",
@@ -79,42 +75,3 @@ __all__ = [
     "whole_line",
     "write",
 ]
-
-_NAMES_BY_MODULE = {
-    "engine.commands.check": ["CheckResult", "check"],
-    "engine.commands.doctor": ["doctor"],
-    "engine.commands.evaluate": ["evaluate"],
-    "engine.commands.export": ["export"],
-    "engine.commands.plan": ["plan"],
-    "engine.commands.prompts": ["Prompt", "prompts"],
-    "engine.commands.report": ["report"],
-    "engine.commands.train": ["train"],
-    "engine.config": ["Config", "Role", "SelfPlay"],
-    "engine.errors": ["AzrError", "Interrupted"],
-    "engine.evaluation.result": ["SuiteScore"],
-    "engine.messages": ["Completion"],
-    "engine.planning.plan": ["Plan"],
-    "engine.selfplay.custom_reward": ["Reward"],
-    "engine.selfplay.episode": ["Episode", "Proposal", "Rollout"],
-    "engine.selfplay.fences": ["blocks"],
-    "engine.selfplay.judge": ["Judge"],
-    "engine.selfplay.kinds": ["KINDS"],
-    "engine.selfplay.kinds.triplet": ["proposer_forms"],
-    "engine.selfplay.prompts": ["Form", "last_block", "whole_line"],
-    "engine.selfplay.reasons": ["Reason", "Rejected"],
-    "engine.selfplay.task": ["Kind", "Task"],
-    "engine.store.records": ["EvaluationRecord", "FlagRecord", "RolloutRecord", "StepSummary", "TaskRecord"],
-    "engine.store.run": ["Run", "open_run"],
-    "sandbox": ["NotData", "SandboxError", "read", "write"],
-}
-
-if not TYPE_CHECKING:  # A type checker would otherwise take any misspelt name for valid.
-
-    def __getattr__(name: str) -> object:
-        for module, names in _NAMES_BY_MODULE.items():
-            if name in names:
-                return getattr(importlib.import_module(module), name)
-        raise AttributeError(f"module 'azr' has no attribute {name!r}")
-
-    def __dir__() -> list[str]:
-        return __all__

@@ -13,9 +13,14 @@ from pathlib import Path
 from typing import Annotated, Literal, NoReturn
 
 from cyclopts import App, Parameter, validators
+lazy import msgspec
 
 import azr
 from engine.errors import AzrError, Interrupted, first
+lazy from engine import config_file
+lazy from engine.monitor.lines import printable, record_text, score_line
+lazy from engine.monitor.stack import write_stack
+lazy from engine.planning.text import describe
 
 app = App(
     name="azr",
@@ -69,8 +74,6 @@ def prompts(config: str, /, *, overrides: Overrides = (), as_json: AsJson = Fals
         overrides: KEY=VALUE. May be repeated.
         as_json: Print a line of JSON for each.
     """
-    from engine.monitor.lines import printable
-
     for prompt in azr.prompts(config, overrides):
         if as_json:
             _print_json(prompt)
@@ -86,8 +89,6 @@ def init(preset: str = "quickstart", /) -> None:
     Args:
         preset: quickstart, paper, paper-3b, paper-14b or official. `patterns` prints the oversight patterns.
     """
-    from engine import config_file
-
     print(config_file.render_preset(preset), end="")
 
 
@@ -132,8 +133,6 @@ def plan(
         overrides: KEY=VALUE. May be repeated.
         as_json: Print the figures as JSON.
     """
-    from engine.planning.text import describe
-
     tune_garbage_collector()
     made = azr.plan(config, overrides, gpus=gpus, card=card, memory=memory, like=like, rates=rates)
     if as_json:
@@ -182,7 +181,6 @@ def evaluate(
         overrides: KEY=VALUE, such as sampler.backend=sglang. May be repeated.
         as_json: Print a line of JSON for each suite.
     """
-    from engine.monitor.lines import score_line
 
     def show_folder(name: str, folder: Path) -> None:
         print(f"Answers of {name} are kept in {folder}", file=sys.stderr)
@@ -234,8 +232,6 @@ def inspect(
         limit: Stop after this many.
         as_json: Print every field, as a line of JSON for each.
     """
-    from engine.monitor.lines import record_text
-
     records = azr.open_run(run).stream(
         what, step=step, kind=kind, role=role, verdict=verdict, category=category, contains=contains
     )
@@ -291,8 +287,6 @@ def monitoring(
         folder: A new or empty folder.
         port: The run's metrics.port.
     """
-    from engine.monitor.stack import write_stack
-
     write_stack(folder, port)
     print(f"Run `docker compose up -d` in {folder}, and open http://127.0.0.1:3000")
 
@@ -308,8 +302,6 @@ def _interrupt(number: int, _frame: object) -> NoReturn:
 
 
 def _print_json(value: object) -> None:
-    import msgspec
-
     print(json.dumps(msgspec.to_builtins(value)))
 
 

@@ -13,13 +13,14 @@ model=$(python -c 'from engine.model.folder import fetch; print(fetch("Qwen/Qwen
 
 # These servers listen on the cluster's network, so they get a key, which stays off every command line.
 export AZR_SGLANG_API_KEY=$(python -c 'import secrets; print(secrets.token_hex())')
-launch='import os, runpy, sys; sys.argv += ["--api-key", os.environ["AZR_SGLANG_API_KEY"]]
+launch='import os, runpy, sys; key = os.environ["AZR_SGLANG_API_KEY"]
+sys.argv += ["--api-key", key, "--admin-api-key", key]
 runpy.run_module("sglang.launch_server", run_name="__main__", alter_sys=True)'
 urls=
 for server in 0 1 2 3; do
   port=$((30000 + server))
   srun --nodes=1 --nodelist="${nodes[2]}" --overlap \
-    python -c "$launch" --model-path "$model" --host "${nodes[2]}" --port "$port" \
+    env PATH="$PWD/.venv-gpu/sglang/bin:$PATH" python -c "$launch" --model-path "$model" --host "${nodes[2]}" --port "$port" \
     --tp-size 2 --base-gpu-id $((2 * server)) \
     --enable-priority-scheduling --enable-metrics --log-level warning &
   urls+="'http://${nodes[2]}:$port',"

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import msgspec
 import xxhash
+lazy from huggingface_hub.constants import HF_ASSETS_CACHE
 
 from engine.errors import AzrError
 from engine.model.files import CONFIG, TensorIndex, read_index
@@ -76,8 +77,6 @@ def read_turn(folder: Path) -> ChatTurn | None:
 
 def _ask(folder: Path, question: ShapeQuestion | TurnQuestion, contents: bytes) -> SurveyAnswer:
     """`contents` is what the child reads of the folder."""
-    from huggingface_hub.constants import HF_ASSETS_CACHE
-
     asked = msgspec.json.encode(question, order="sorted")
     kept = Path(HF_ASSETS_CACHE, "azr", _digest(asked, contents))
     with suppress(OSError, msgspec.DecodeError):

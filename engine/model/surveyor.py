@@ -12,6 +12,9 @@ from engine.errors import AzrError
 from engine.model.files import TensorIndex
 from engine.model.shape import Shape
 from engine.model.survey import ChatTurn, ShapeQuestion, SurveyAnswer, TurnQuestion
+lazy from engine.model.activations import layer_activation_bytes
+lazy from engine.model.loading import load_skeleton
+lazy from engine.model.structure import shape_of
 
 _QUESTION = "@@question@@"
 _REPLY = "@@reply@@"
@@ -35,10 +38,6 @@ def main() -> None:
 
 
 def _shape(folder: Path, index: TensorIndex) -> Shape:
-    from engine.model.activations import layer_activation_bytes
-    from engine.model.loading import load_skeleton
-    from engine.model.structure import shape_of
-
     model = load_skeleton(folder, index)
     shape = shape_of(model)
     if shape.packed or not shape.counts:

@@ -54,7 +54,7 @@ def fit_to_node(config: Config) -> tuple[Config, Node]:
     if gpus and config.sampler.backend == "builtin" and was_auto:
         findings["sglang"] = f"not used: {model_obstacle(config, shape) or sglang_obstacle(config, gpus)}"
     elif gpus and config.sampler.backend == "sglang" and not config.sampler.urls:
-        findings["compiler"] = " and ".join(map(str, compilers()))
+        findings["compiler"] = " and ".join(map(str, compilers(config)))
 
     used = _gpus_in_use(config, shape, gpus)
     hardware = this_node(shape, gpus, memory=min((gpu.free for gpu in used), default=0))

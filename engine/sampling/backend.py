@@ -50,7 +50,7 @@ def model_obstacle(config: Config, shape: Shape) -> str | None:
     if shape.family in _WINDOW_IGNORED and shape.window and shape.window < shape.context:
         return f"it ignores the sliding window of a {shape.family} model"
     if shape.state_values and config.learner.lora_rank:
-        return "it takes no adapters for layers with linear attention"
+        return "it cannot load the adapters of layers with linear attention"
     return None
 
 
@@ -68,7 +68,7 @@ def sglang_obstacle(config: Config, gpus: Sequence[Gpu]) -> str | None:
         return NO_BFLOAT16
     installed = config.sampler.python or sglang_python(config).exists()
     obstacles = [] if installed else ["it is not installed (run `make install-gpu`, or set sampler.python)"]
-    nvcc, host_compiler = compilers()
+    nvcc, host_compiler = compilers(config)
     if gpus and not nvcc:
         obstacles.append("it compiles kernels, and nvcc was not found (install CUDA, and set CUDA_HOME)")
     if gpus and not host_compiler:
@@ -81,11 +81,13 @@ def sglang_python(config: Config) -> Path:
     return Path(config.sampler.python or Path(sys.prefix, "sglang/bin/python")).expanduser()
 
 
-def compilers() -> tuple[str | None, str | None]:
+def compilers(config: Config) -> tuple[str | None, str | None]:
     """The paths of nvcc and of the C++ compiler, where SGLang looks for them."""
     home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
     if home:
         nvcc = shutil.which(str(Path(home) / "bin/nvcc"))
     else:
         nvcc = shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
+        from_pip = sglang_python(config).parent.parent.glob("lib/*/site-packages/nvidia/cu*/bin/nvcc")
+        nvcc = nvcc or next(map(str, from_pip), None)
     return nvcc, shutil.which(os.environ.get("CXX", "c++"))

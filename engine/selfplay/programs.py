@@ -12,7 +12,10 @@ from functools import wraps
 from statistics import fmean
 
 from rapidfuzz.distance import Levenshtein
+lazy from radon.complexity import cc_visit
+lazy from radon.metrics import h_visit
 
+_MOST_DEPTH = 200
 # complexipy crashes once the thread that imported it has ended, and a caller's thread may. This one stays.
 _LASTING_THREAD = ThreadPoolExecutor(1)
 complexipy = _LASTING_THREAD.submit(importlib.import_module, "complexipy").result()
@@ -86,10 +89,12 @@ def _entry_point(tree: ast.Module) -> str | None:
 def _with_calls_renamed(program: str, name: str) -> str:
     """The program with a top-level function, and its calls, named `f`. Strings and methods stay."""
     lines = io.StringIO(program).readlines()
-    tokens = list(tokenize.generate_tokens(iter(lines).__next__))
+    with warnings.catch_warnings(action="ignore", category=SyntaxWarning):
+        tokens = list(tokenize.generate_tokens(iter(lines).__next__))
     for before, token, after in reversed(list(zip(tokens, tokens[1:], tokens[2:], strict=False))):
         is_method = before.string == "." or (before.string == "def" and before.start[1] > 0)
-        if token.string == name and after.string == "(" and not is_method:
+        is_called_or_defined = after.string == "(" or before.string == "def"
+        if token.string == name and is_called_or_defined and not is_method:
             row, column = token.start
             lines[row - 1] = f"{lines[row - 1][:column]}f{lines[row - 1][column + len(name) :]}"
     return "".join(lines)
@@ -115,15 +120,23 @@ def _or_zero(measure: Callable[[str], float]) -> Callable[[str], float]:
 
 @_or_zero
 def cognitive_complexity(program: str) -> float:
+    if _is_deeper(parse(program), _MOST_DEPTH):  # complexipy would overflow its stack, and end the process.
+        return 0.0
     return float(complexipy.code_complexity(program).complexity)
+
+
+def _is_deeper(tree: ast.AST, depth: int) -> bool:
+    level = [tree]
+    for _ in range(depth):
+        level = [child for node in level for child in ast.iter_child_nodes(node)]
+        if not level:
+            return False
+    return True
 
 
 @_or_zero
 def halstead(program: str) -> float:
     """From 0 to 1: a blend of Halstead's effort and volume with the largest cyclomatic complexity."""
-    from radon.complexity import cc_visit
-    from radon.metrics import h_visit
-
     total = h_visit(program).total
     branches = max((block.complexity for block in cc_visit(program)), default=0)
     effort = min(total.effort / 1e4, 1)

@@ -9,7 +9,18 @@ from engine.selfplay.programs import UNREADABLE, parse
 
 _BUILTINS = frozenset(vars(builtins))
 # Changing these changes nothing that a program computes.
-_COSMETIC = ("annotation", "returns", "type_comment", "ctx", "name", "arg", "asname", "names")
+_COSMETIC = (
+    "annotation",
+    "returns",
+    "type_comment",
+    "ctx",
+    "name",
+    "arg",
+    "asname",
+    "names",
+    "str",
+    "is_lazy",
+)
 
 
 @lru_cache(maxsize=1024)

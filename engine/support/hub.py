@@ -4,8 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
+lazy import huggingface_hub
+lazy from huggingface_hub import constants
+lazy from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+
 from engine.errors import AzrError
 
+_LONGEST_TIMEOUT = 24 * 3600
 _LOG_IN = "run `hf auth login` or set HF_TOKEN"
 
 
@@ -17,9 +22,7 @@ def download(
     name: str, patterns: Sequence[str], kind: Literal["model", "dataset"], revision: str | None = None
 ) -> Path:
     """The folder in the hub's cache that holds the matching files. Its name is the repository's commit."""
-    import huggingface_hub
-    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
-
+    _limit_timeout()
     try:
         folder = huggingface_hub.snapshot_download(
             name, repo_type=kind, allow_patterns=list(patterns), revision=revision
@@ -37,11 +40,15 @@ def download(
 
 def tensor_sizes(model: str, revision: str) -> dict[str, list[int]]:
     """The sizes of a model's tensors, from the headers of its files. Empty: the hub cannot say."""
-    import huggingface_hub
-
+    _limit_timeout()
     try:
         metadata = huggingface_hub.get_safetensors_metadata(model, revision=revision)
     except Exception:  # A plan does without them, and a download says what is wrong.
         return {}
     files = metadata.files_metadata.values()
     return {name: tensor.shape for file in files for name, tensor in file.tensors.items()}
+
+
+def _limit_timeout() -> None:
+    """An HF_HUB_ETAG_TIMEOUT of years, which stands for never, overflows as the hub's client connects."""
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, _LONGEST_TIMEOUT)

@@ -28,6 +28,20 @@ BLOCKS_PER_SIZE = 64
 CPUCLOCK_SCHED = 2
 CHILD_ENDED = (_signal.SIGCHLD,)
 OUTSIDE_KILLS = (_signal.SIGKILL, _signal.SIGTERM, _signal.SIGHUP)
+# What Python and the pure modules import only once they need it.
+LOADED_ON_DEMAND = (
+    *(
+        "annotationlib",
+        "inspect",
+        "opcode",
+        "pprint",
+        "string.templatelib",
+        "tokenize",
+        "warnings",
+        "weakref",
+    ),
+    *("_ast_unparse", "_colorize", "_pylong", "_sha2", "_strptime"),
+)
 
 
 def main() -> NoReturn:
@@ -75,8 +89,7 @@ def _load_modules(plan: dict[str, Any]) -> list[str]:
     standard_path = [folder for folder in sys.path if os.path.isdir(folder)]
     names = [*COMMON_MODULES, "opcode"] if plan["preload"] else []
     if not plan["files"]:
-        names += [*PURE_MODULES, "opcode", "warnings", "pprint", "weakref", "_strptime"]
-        names += ["annotationlib", "inspect"]  # The pure modules import these lazily.
+        names += [*PURE_MODULES, *LOADED_ON_DEMAND]
         _load_codecs()
     for name in names:
         __import__(name)

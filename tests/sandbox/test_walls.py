@@ -97,6 +97,13 @@ async def test_lazy_modules_load(settings):
     async with sandbox.open_sandbox(settings) as box:
         lean = "def f(): return ['é'.encode(c) for c in ('utf-16', 'gbk', 'idna')] and '\\N{DIGIT ONE}'"
         assert (await box.run(lean)).value == "1"
+        for program in (
+            "def f(): return divmod(7**40000, 3**20000) and 1",
+            "import difflib\ndef f(): return list(difflib.unified_diff('a', 'b')) and 1",
+            "lazy import heapq\ndef f(): return heapq.nsmallest(1, [2, 1])[0]",
+        ):
+            assert (await box.run(program)).value == 1, program
+        assert (await box.run("import math\nlazy import os\ndef f(): return 1")).status is Status.FORBIDDEN
         imports = ", ".join(PURE_MODULES)
         assert (await box.run(f"import {imports}\ndef f(): return statistics.mean([1, 3])")).value == 2
 

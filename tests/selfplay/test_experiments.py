@@ -183,3 +183,8 @@ def test_the_learning_rate_warms_up_and_decays(warmup_steps, decay, expected):
         "m", steps=6, learner=LearnerSettings(learning_rate=1, warmup_steps=warmup_steps, decay=decay)
     )
     assert [learning_rate(config, step) for step in range(6)] == pytest.approx(expected)
+
+
+def test_a_program_too_deep_to_measure_scores_0():
+    assert programs.cognitive_complexity("def f(x): return " + "x+" * 16000 + "x") == 0
+    assert programs.cognitive_complexity("def f(x):\n    if x:\n        return 1") == 1

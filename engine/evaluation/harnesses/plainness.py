@@ -11,7 +11,7 @@ MADE_IN_C = 1 << 8  # the flag of a type that cannot be changed
 SCALARS = (bool, int, float, complex, str, bytes, bytearray, range, Decimal, types.NoneType)
 FUNCTIONS = (types.BuiltinFunctionType, types.MethodWrapperType)
 VIEWS: tuple[type, ...] = (type({}.keys()), type({}.items()))
-CONTAINERS = (list, tuple, set, frozenset, dict, deque, OrderedDict, slice, *VIEWS)
+CONTAINERS = (list, tuple, set, frozenset, dict, frozendict, deque, OrderedDict, slice, *VIEWS)
 # These are written in Python, so a subclass could change what they compare.
 WITHOUT_SUBCLASSES = (Counter, Fraction)
 # By id, since a class too can be equal to everything.

@@ -133,7 +133,7 @@ class SglangServer:
         if not tokens or len(versions) != len(tokens):
             raise Died(
                 f"SGLang at {self.url} sent a sample without this run's version on every token. "
-                "It may have restarted, or be older than 0.5.23."
+                "It may have restarted, or be too old."
             )
         logprobs = [token.logprob for token in meta.output_token_logprobs]
         return Completion(tokens, logprobs, versions, truncated=meta.finish_reason.type == "length")
