@@ -39,8 +39,7 @@ class Tokenizer:
             # Base models may ship a template too, but they end no turn with a token that they stop at.
             ends_of_turns = self._tail_ids + self._ids(turn.after_reply, framed=False)
             self.chat = chat or not self.end_ids.isdisjoint(ends_of_turns)
-        added = self._tokenizer.get_added_tokens_decoder().values()
-        self._special_names = [token.content for token in added if token.special]
+        self._special_names = _special_names(self._tokenizer)
         # This one goes on reading the template's special tokens as such.
         self._for_turns = copy(self._tokenizer) if self.chat else None
         self._tokenizer.encode_special_tokens = True
@@ -81,15 +80,17 @@ class Tokenizer:
 def _open(file: Path) -> tokenizers.Tokenizer:
     """The tokenizer in a file. Tags that it has as special tokens become ordinary ones, with the same ids."""
     tokenizer = tokenizers.Tokenizer.from_file(str(file))
-    if not any(
-        token.special and token.content in _TAGS for token in tokenizer.get_added_tokens_decoder().values()
-    ):
+    if set(_TAGS).isdisjoint(_special_names(tokenizer)):
         return tokenizer
     settings = _read(file)
     for token in settings["added_tokens"]:
         if token["content"] in _TAGS:
             token["special"] = False
     return tokenizers.Tokenizer.from_str(json.dumps(settings))
+
+
+def _special_names(tokenizer: tokenizers.Tokenizer) -> list[str]:
+    return [token.content for token in tokenizer.get_added_tokens_decoder().values() if token.special]
 
 
 def _eos_token(folder: Path) -> str:

@@ -69,7 +69,8 @@ class SamplerMemory:
         sample_bytes = self._row_bytes() + min(longest, _SAMPLE_TOKENS) * self._token_bytes
         beside_least_cache = (spare - self._least_tokens * self._token_bytes) / self._row_bytes()
         running = min(self._most_running, spare / sample_bytes, beside_least_cache)
-        running = _LEAST_RUNNING * max(1, int(running / _LEAST_RUNNING))
+        unit = 1 if self._builtin else _LEAST_RUNNING  # SGLang's graphs come in steps.
+        running = max(_LEAST_RUNNING, unit * int(running / unit))
 
         tokens = (spare - running * self._row_bytes()) / self._token_bytes
         tokens = min(tokens, max(self._most_running * longest, self._shape.context))  # More would stay empty.

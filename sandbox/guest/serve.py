@@ -30,17 +30,8 @@ CHILD_ENDED = (_signal.SIGCHLD,)
 OUTSIDE_KILLS = (_signal.SIGKILL, _signal.SIGTERM, _signal.SIGHUP)
 # What Python and the pure modules import only once they need it.
 LOADED_ON_DEMAND = (
-    *(
-        "annotationlib",
-        "inspect",
-        "opcode",
-        "pprint",
-        "string.templatelib",
-        "tokenize",
-        "warnings",
-        "weakref",
-    ),
-    *("_ast_unparse", "_colorize", "_pylong", "_sha2", "_strptime"),
+    *("annotationlib", "inspect", "opcode", "pprint", "string.templatelib", "tokenize", "warnings"),
+    *("weakref", "_ast_unparse", "_colorize", "_pylong", "_sha2", "_strptime"),
 )
 
 

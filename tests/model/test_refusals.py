@@ -1,6 +1,8 @@
 """Models that would be trained wrongly, or not at all. Each is refused early, with what to do."""
 
 import json
+import os
+import selectors
 import shutil
 from types import SimpleNamespace
 
@@ -18,6 +20,7 @@ from engine.model.files import read_index
 from engine.model.loading import load_model, load_skeleton
 from engine.model.structure import shape_of
 from engine.sampling.backend import suit_backend
+from engine.support import hub
 
 NORM = "model.norm.weight"
 
@@ -112,3 +115,16 @@ def test_sglang_is_not_given_what_it_would_get_wrong(tiny_models, lottery, famil
     assert suit_backend(load(lottery, settings), shape).sampler.backend == "builtin"
     with pytest.raises(AzrError, match=words):
         suit_backend(load(lottery, settings | {"sampler.backend": "sglang"}), shape)
+
+
+def test_a_timeout_of_years_is_cut_to_what_the_hubs_client_can_wait(tmp_path, monkeypatch):
+    def snapshot_download(*_, **__):
+        with selectors.DefaultSelector() as selector, (tmp_path / "pipe").open("r+b", buffering=0) as pipe:
+            selector.register(pipe, selectors.EVENT_WRITE)
+            selector.select(huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT)
+        return tmp_path
+
+    os.mkfifo(tmp_path / "pipe")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT", 1_500_000_000)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    assert hub.download("someone/model", [], "model") == tmp_path

@@ -35,15 +35,15 @@ class OpenSample:
     @property
     def seniority(self) -> tuple[int, int, int]:
         """The least goes first, and is the last to be set aside."""
-        return self.opened.request.step, self.opened.ticket, self.index
+        return self.request.step, self.opened.ticket, self.index
 
     @property
     def length(self) -> int:
-        return len(self.opened.request.prompt) + len(self.tokens)
+        return len(self.request.prompt) + len(self.tokens)
 
     @property
     def sequence(self) -> list[int]:
-        return [*self.opened.request.prompt, *self.tokens]
+        return [*self.request.prompt, *self.tokens]
 
 
 # Samples of one request that are equally long, and start or go on from one prefill.
