@@ -18,7 +18,7 @@ from typing import NamedTuple
 import tokenizers
 
 _OPEN_REQUESTS = 2048
-_OPENING_BYTES = 500  # of a request: enough for its frame, and the first words of its question
+_OPENING_BYTES = 600  # of a request: enough for its frame, and the first words of its question
 _QUIET_SECONDS = 0.02
 _RELEASED_WHEN_QUIET = 64
 _THOUGHT = "Let me trace the loop again, and keep the running total after each item of the list. "

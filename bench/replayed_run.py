@@ -31,6 +31,7 @@ _LONG_RUN_STEPS = 100  # A long run is watched for its memory, which a list of s
 _SETTINGS = {
     "device": "cpu",
     "metrics.port": 0,
+    "selfplay.chat": False,  # as for the paper's base model
     "selfplay.max_prompt_tokens": 4096,
     "selfplay.max_response_tokens": 4096,
     "selfplay.seed_batches": 1,
@@ -156,9 +157,11 @@ def _train(path: Path, overrides: dict[str, object]) -> ReplayedRun:
         tune_garbage_collector()
         cpu_start = time.process_time()
         start = time.perf_counter()
-        azr.train("paper", path, overrides, verbose=True)
+        trained = azr.train("paper", path, overrides, verbose=True)
         cpu_seconds = time.process_time() - cpu_start
         seconds = time.perf_counter() - start
+    if not trained.steps()[-1].valid_rate:
+        raise SystemExit("No replayed proposal was valid: bench/replay.py no longer recognises the prompts.")
     [metrics] = made_metrics
     return ReplayedRun(
         path=path, metrics=metrics, seconds=seconds, cpu_seconds=cpu_seconds, marks=marks, stalls=stalls
