@@ -2,11 +2,13 @@
 
 import json
 import math
+import operator
 import signal
 import sys
 import time
 from collections.abc import Callable
 from copy import deepcopy
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -138,9 +140,7 @@ def agrees(
     """Whether EvalPlus takes `result` where the reference gave `expected`."""
     mbpp = mbpp_number != 0
     if not mbpp and entry_point == "find_zero":  # Any root will do.
-        coefficients = test_input[0]
-        terms = [coefficient * math.pow(result, power) for power, coefficient in enumerate(coefficients)]
-        return bool(abs(sum(terms)) <= tolerance)
+        return bool(result == expected) or is_root(test_input[0], result, tolerance)
     if mbpp_number in ANY_ORDER:
         return set(result) == set(expected)
     if mbpp and entry_point in ONLY_PRESENCE:
@@ -151,6 +151,12 @@ def agrees(
     if mbpp and entry_point in OTHER_READINGS and result == OTHER_READINGS[entry_point](*test_input):
         return True
     return is_close(result, expected, tolerance)
+
+
+def is_root(coefficients: list[float], x: float, tolerance: float) -> bool:
+    """Whether a polynomial is near 0 at `x`, by `sum` or by plain addition, for which the tests were made."""
+    terms = [coefficient * math.pow(x, power) for power, coefficient in enumerate(coefficients)]
+    return abs(sum(terms)) <= tolerance or abs(reduce(operator.add, terms)) <= tolerance
 
 
 def is_close(result: Any, expected: Any, tolerance: float) -> bool:
