@@ -35,6 +35,7 @@ def test_each_step_has_its_learning_rate(source):
     assert rates == pytest.approx([0.5, 1, 1, 0.75, 0.5, 0.25])
 
 
+@pytest.mark.soak
 def test_a_new_run_takes_over_the_weights_and_the_buffers_and_outlives_its_source(
     azr, lottery, source, tmp_path
 ):

@@ -49,7 +49,7 @@ def row_of(row, layout, hardware):
     return " | ".join([*row.split(" | ")[:2], *cells]) + " |"
 
 
-@pytest.mark.parametrize("row", [*ROWS[:3], *(pytest.param(row, marks=pytest.mark.soak) for row in ROWS[3:])])
+@pytest.mark.parametrize("row", [*ROWS[:1], *(pytest.param(row, marks=pytest.mark.soak) for row in ROWS[1:])])
 def test_the_table_of_what_fits_where_is_true(row):
     config, hardware = case_of(row)
     placement, width = re.search(r"(split|turns), width (\d)", row).groups()

@@ -25,7 +25,7 @@ from tests.tiny import plain_logprobs
 TEXT = list(range(30, 230))
 UPDATES = 5
 # Outside the soak tests, the contract tests and the rigged run cover SGLang's other settings.
-SGLANG_IN_CI = [("float32", 0)]
+QUICK = [("builtin", "float32", 0), ("builtin", "bfloat16", 4)]  # The rest are for the soak.
 
 
 def cases():
@@ -33,8 +33,8 @@ def cases():
         marks = []
         if backend == "sglang":
             marks.append(pytest.mark.sglang)
-            if (precision, lora_rank) not in SGLANG_IN_CI:
-                marks.append(pytest.mark.soak)
+        if (backend, precision, lora_rank) not in QUICK:
+            marks.append(pytest.mark.soak)
         yield pytest.param(backend, precision, lora_rank, marks=marks)
 
 

@@ -26,6 +26,7 @@ pytestmark = pytest.mark.sglang
 KEY = "a-key-that-must-not-be-stored"
 
 
+@pytest.mark.soak
 def test_two_servers_and_two_ranks_train_by_broadcast_through_a_kill_and_a_freeze(
     lottery, sglang_python, tmp_path
 ):

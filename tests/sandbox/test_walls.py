@@ -99,7 +99,7 @@ async def test_lazy_modules_load(settings):
         assert (await box.run(lean)).value == "1"
         for program in (
             "def f(): return divmod(7**40000, 3**20000) and 1",
-            "import difflib\ndef f(): return list(difflib.unified_diff('a', 'b')) and 1",
+            "import difflib\ndef f(): return list(difflib.unified_diff(['a'], ['b'])) and 1",
             "lazy import heapq\ndef f(): return heapq.nsmallest(1, [2, 1])[0]",
         ):
             assert (await box.run(program)).value == 1, program
