@@ -24,7 +24,6 @@ from tests.tiny import plain_logprobs
 
 TEXT = list(range(30, 230))
 UPDATES = 5
-# Outside the soak tests, the contract tests and the rigged run cover SGLang's other settings.
 QUICK = [("builtin", "float32", 0), ("builtin", "bfloat16", 4)]  # The rest are for the soak.
 
 
