@@ -3,7 +3,7 @@
 import hashlib
 import os
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -20,8 +20,8 @@ from engine.evaluation.scores import averages, grade_suite
 from engine.evaluation.suite import LoadedSuite
 from engine.evaluation.suites import load_suites, names_tasks
 from engine.messages import ModelSource, SamplerBudget, Weights
-from engine.model.files import holds_float32, read_adapter
-from engine.model.folder import locate
+from engine.model.files import AdapterInfo, holds_float32, read_adapter
+from engine.model.folder import fetch_shape, locate
 from engine.model.shape import Shape
 from engine.model.survey import read_shape
 from engine.model.tokenizer import Tokenizer
@@ -82,13 +82,14 @@ def evaluate(
     ready = (
         [read_answers(Path(answers), suite, config.selfplay.style) for suite in loaded] if answers else None
     )
+    models = {os.fspath(name): _model_of(name, Path(out)) for name in (model, baseline) if name is not None}
     gpus = []
-    if model is not None or baseline is not None:
+    if models:
         gpus = usable_gpus(config)  # Once: a sampler that has just ended may hold its memory a little longer.
         if gpus and not config.sampler.urls:
             check_driver(gpus)
-        config = settle_backend_here(replace(config, placement="split"), gpus)
-    sources = {os.fspath(name): _locate(name, Path(out)) for name in (model, baseline) if name is not None}
+        config = _with_backend(replace(config, placement="split"), models.values(), gpus)
+    sources = {name: locate(found) for name, found in models.items()}
     config = _with_precision(config, list(sources.values()), gpus)
 
     def ask(name: RunLike) -> list[Answers]:
@@ -124,10 +125,24 @@ def _config(
     return config_file.build(settings, chosen)
 
 
-def _locate(name: RunLike, out: Path) -> ModelSource:
+def _model_of(name: RunLike, out: Path) -> str:
+    """The Hugging Face id or the folder that a name stands for."""
     if is_run(Path(name).expanduser()):
-        return locate(str(latest_model(open_run(name), out)))
-    return locate(os.fspath(name))
+        return str(latest_model(open_run(name), out))
+    return os.fspath(name)
+
+
+def _with_backend(config: Config, models: Iterable[str], gpus: Sequence[Gpu]) -> Config:
+    """The config with one sampler that is right for all the models. No weights are downloaded."""
+    for model in models:
+        adapter = read_adapter(Path(model).expanduser())
+        shape = fetch_shape(adapter.base, adapter.revision) if adapter else fetch_shape(model)
+        config = replace(config, sampler=suit_backend(_with_adapter(config, adapter), shape).sampler)
+    return settle_backend_here(config, gpus)
+
+
+def _with_adapter(config: Config, adapter: AdapterInfo | None) -> Config:
+    return replace(config, learner=replace(config.learner, lora_rank=adapter.rank if adapter else 0))
 
 
 def _weights(source: ModelSource) -> Path:
@@ -169,9 +184,8 @@ async def _ask(
     """Starts a sampler for the model, and gets its answers to each suite."""
     model = Path(source.folder)
     adapter = read_adapter(_weights(source))
-    config = replace(config, learner=replace(config.learner, lora_rank=adapter.rank if adapter else 0))
+    config = _with_adapter(config, adapter)
     shape = read_shape(model)
-    config = suit_backend(config, shape)
     placement, budget = _place_samplers(config, shape, gpus)
     tokenizer = Tokenizer(model, config.selfplay.chat)
     activity = Activity()

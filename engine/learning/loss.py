@@ -160,5 +160,5 @@ class _ChunkedLoss(torch.autograd.Function):
     def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor, Tensor | None, None, None, None, None]:
         d_hidden_RE, d_head_VE = ctx.saved_tensors
         if d_head_VE is not None:  # A frozen head has none.
-            d_head_VE = d_head_VE * d_loss
-        return d_hidden_RE * d_loss, d_head_VE, None, None, None, None
+            d_head_VE.mul_(d_loss)
+        return d_hidden_RE.mul_(d_loss), d_head_VE, None, None, None, None

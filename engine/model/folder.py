@@ -13,6 +13,7 @@ from engine.model.shape import QWEN, Shape
 from engine.model.survey import read_shape
 from engine.support import hub
 
+_TOKENIZER = "tokenizer.json"
 _ALL_BUT_WEIGHTS = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
 
 
@@ -21,27 +22,27 @@ def fetch(model: str, revision: str | None = None) -> Path:
 
     One that cannot be trained is refused before its weights are downloaded.
     """
-    _survey(model, revision)
-    fetch_tokenizer(model, revision)
-    return _fetch(model, (*_ALL_BUT_WEIGHTS, WEIGHT_PARTS), required=[WEIGHT_PARTS], revision=revision)
+    _refuse_adapter(model)
+    folder = _fetch(model, _ALL_BUT_WEIGHTS, required=[CONFIG, _TOKENIZER], revision=revision)
+    _survey(model, folder)
+    return _fetch(model, [WEIGHT_PARTS], required=[WEIGHT_PARTS], revision=folder.name)
 
 
-def fetch_tokenizer(model: str, revision: str | None = None) -> Path:
+def fetch_tokenizer(model: str) -> Path:
     """A folder with the model's tokenizer. No weights are downloaded."""
-    return _fetch(model, _ALL_BUT_WEIGHTS, required=["tokenizer.json"], revision=revision)
+    return _fetch(model, _ALL_BUT_WEIGHTS, required=[_TOKENIZER])
 
 
-def fetch_shape(model: str) -> Shape:
+def fetch_shape(model: str, revision: str | None = None) -> Shape:
     """A whole model's sizes. No weights are downloaded, and for the paper's models nothing is."""
     qwen = re.fullmatch(r"Qwen/Qwen2\.5(?:-Coder)?-([\d.]+B)(?:-Instruct)?", model)
     if qwen and qwen[1] in QWEN and not Path(model).is_dir():
         return QWEN[qwen[1]]
-    return _survey(model)
-
-
-def _survey(model: str, revision: str | None = None) -> Shape:
     _refuse_adapter(model)
-    folder = _fetch(model, [CONFIG], required=[CONFIG], revision=revision)
+    return _survey(model, _fetch(model, [CONFIG], required=[CONFIG], revision=revision))
+
+
+def _survey(model: str, folder: Path) -> Shape:
     return read_shape(folder, _fetch_index(model, folder), name=model)
 
 

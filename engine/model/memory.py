@@ -77,7 +77,7 @@ class _RankMemory:
         hidden = self._norm_activations() + 2 * self._rows(self._shape.hidden)
         if not self._shape.packed:
             # A sample's logits are made whole: before and after any cap, and their gradient likewise.
-            hidden += 5 * self._value * self._response_tokens * self._shape.vocabulary
+            hidden += 4 * self._value * self._response_tokens * self._shape.vocabulary
         if not self._in_full:
             return hidden + _LOGIT_BYTES * logits
         head = self._shape.head_parameters
@@ -86,10 +86,10 @@ class _RankMemory:
         return hidden + _FP32 * head + max(_LOGIT_BYTES * logits, adding)
 
     def layer_backward(self) -> float:
-        """One layer's backward pass, which peaks in its MLP."""
+        """One layer's backward pass, which peaks in its MLP or else in its scores."""
         shape = self._shape
         recomputed = self._layer_activations() if self._settings.recompute else 0
-        gradients = self._rows(2 * shape.mlp + 2 * shape.hidden)
+        gradients = self._rows(2 * shape.mlp + 2 * shape.hidden) + self._scores()
         if not self._in_full:
             return recomputed + gradients
         head = self._value * shape.head_parameters  # Its gradient waits for the embedding's.
@@ -124,9 +124,14 @@ class _RankMemory:
         by_formula = norms + self._rows(queries + keys + 4 * shape.mlp)
         if shape.packed:
             return by_formula
-        measured = self._rows(shape.counts.activations // 2) if shape.counts else 0
+        measured = self._rows(shape.activations.token // 2) if shape.activations else 2 * by_formula
         mask = (1 + self._value) * self._tokens**2
-        return max(by_formula, measured or 2 * by_formula) + mask
+        return max(by_formula, measured) + mask + self._scores()
+
+    def _scores(self) -> float:
+        """What a layer keeps of its attention's scores, if the model has no fused kernel for them."""
+        activations = self._shape.activations
+        return self._value * activations.pair / 2 * self._tokens**2 if activations else 0
 
     def _norm_activations(self) -> float:
         """A norm's input in fp32 and, if its weight is trained, what that multiplies."""

@@ -12,7 +12,13 @@ class TensorCounts(Struct, frozen=True):
     layer_parameters: int
     active_parameters: int  # that a token meets, which leaves out most experts
     adapter_width: int  # the inputs and outputs of all linear layers
-    activations: int = 0  # the bytes that a backward pass needs for a token, in bf16; 0 if unknown
+
+
+class Activations(Struct, frozen=True):
+    """The bytes that a layer keeps for its backward pass, in bf16."""
+
+    token: int
+    pair: int  # of a query and a key
 
 
 class Shape(Struct, frozen=True):
@@ -32,6 +38,7 @@ class Shape(Struct, frozen=True):
     context: int
     packed: bool = True
     counts: TensorCounts | None = None
+    activations: Activations | None = None  # as measured, on the plain path
     family: str = "qwen2"  # its model_type
     window: int | None = None  # of any layers with sliding attention
     state_values: int = 0  # that a sample carries through any layers with linear attention

@@ -12,7 +12,7 @@ from engine.errors import AzrError
 from engine.model.files import TensorIndex
 from engine.model.shape import Shape
 from engine.model.survey import ChatTurn, ShapeQuestion, SurveyAnswer, TurnQuestion
-lazy from engine.model.activations import layer_activation_bytes
+lazy from engine.model.activations import measure_activations
 lazy from engine.model.loading import load_skeleton
 lazy from engine.model.structure import shape_of
 
@@ -40,9 +40,7 @@ def main() -> None:
 def _shape(folder: Path, index: TensorIndex) -> Shape:
     model = load_skeleton(folder, index)
     shape = shape_of(model)
-    if shape.packed or not shape.counts:
-        return shape
-    return replace(shape, counts=replace(shape.counts, activations=layer_activation_bytes(model)))
+    return shape if shape.packed else replace(shape, activations=measure_activations(model))
 
 
 def _turn(folder: Path) -> ChatTurn | None:

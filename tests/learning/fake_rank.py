@@ -138,9 +138,8 @@ def fake_rank(ranks):
         yield meter
 
 
-def fake_model(shape):
-    """A Qwen2 model in bf16, as `load_model` would give it."""
-    config = transformers.Qwen2Config(
+def qwen_config(shape):
+    return transformers.Qwen2Config(
         num_hidden_layers=shape.layers,
         hidden_size=shape.hidden,
         intermediate_size=shape.mlp,
@@ -149,6 +148,11 @@ def fake_model(shape):
         vocab_size=shape.vocabulary,
         tie_word_embeddings=shape.tied,
     )
+
+
+def fake_model(config, attention=None):
+    """A model in bf16, as `load_model` would give it."""
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    model.set_attn_implementation("azr")
+    if attention:
+        model.set_attn_implementation(attention)
     return model.eval()

@@ -1,9 +1,11 @@
 """The planned peak of a rank's memory against the real trainer's, at the paper's sizes and lengths."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import pytest
 import torch
+import transformers
 from msgspec.structs import replace
 from torch.distributed.tensor import DTensor
 
@@ -12,7 +14,8 @@ from engine.learning.trainer import Trainer
 from engine.messages import Batch, Sample, Update
 from engine.model.memory import rank_bytes
 from engine.model.shape import QWEN
-from tests.learning.fake_rank import fake_model, fake_rank
+from engine.model.survey import read_shape
+from tests.learning.fake_rank import fake_model, fake_rank, qwen_config
 from tests.naive import BUDGETS
 
 pytestmark = pytest.mark.filterwarnings("ignore:Accessing the data pointer of FakeTensor")
@@ -45,10 +48,10 @@ class Case:
         return ",".join([self.model, *changed])
 
 
-def measure(shape, config, ranks, budget, passes):
+def measure(make_model, config, ranks, budget, passes):
     """The peak bytes while the trainer is made, and in a step of these passes with a version on each side."""
     with fake_rank(ranks) as meter:
-        model = fake_model(shape)  # in host memory, so not counted
+        model = make_model()  # in host memory, so not counted
         with meter:
             trainer = Trainer(model, config, torch.device("cpu"), budget)
             starting = meter.take_peak()
@@ -75,7 +78,8 @@ def assert_plan_is_tight(case, shape, passes):
     config = Config("none", precision=case.precision, learner=settings)
     budget = replace(BUDGETS[case.keeps], chunk_logits=case.chunk_logits)
     planned = sum(rank_bytes(shape, config, case.ranks, budget).values()) / GB
-    starting, training = (peak / GB for peak in measure(shape, config, case.ranks, budget, passes))
+    make_model = partial(fake_model, qwen_config(shape), "azr")
+    starting, training = (peak / GB for peak in measure(make_model, config, case.ranks, budget, passes))
     print(f"{case}: {starting:.2f} GB to start, {training:.2f} to train, {planned:.2f} planned")
     assert max(starting, training) <= planned <= max(1.1 * training, training + 1.5)
 
@@ -135,3 +139,27 @@ def test_the_plan_covers_the_peak_of_a_whole_model_closely(case):
     if case.precision == "bfloat16":
         passes += [MOST_PARTS, MOST_SAMPLES]
     assert_plan_is_tight(case, QWEN[case.model], passes)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("lora_rank", [0, 16])
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [
+        ("gemma2", {"num_attention_heads": 2, "num_key_value_heads": 1}),
+        ("gemma2", {"vocab_size": 1000}),
+        ("qwen3_5_text", {"layer_types": ["linear_attention", "full_attention"]}),
+        ("qwen3_5_text", {"layer_types": ["linear_attention", "full_attention"], "vocab_size": 1000}),
+    ],
+    ids=["capped-logits", "kept-scores", "logits", "linear-attention"],
+)
+def test_the_plan_covers_the_peak_on_the_plain_path(tmp_path, family, sizes, lora_rank):
+    """Two layers in the widths of the family's default config."""
+    model_config = transformers.AutoConfig.for_model(family, num_hidden_layers=2, **sizes)
+    model_config.save_pretrained(tmp_path)
+    config = Config("none", precision="bfloat16", learner=LearnerSettings(lora_rank=lora_rank))
+    budget = replace(BUDGETS["shards"], chunk_logits=2**28)
+    planned = sum(rank_bytes(read_shape(tmp_path), config, 1, budget).values()) / GB
+    peak = max(measure(partial(fake_model, model_config), config, 1, budget, [LONGEST])) / GB
+    print(f"{family}: {peak:.2f} GB at the peak, {planned:.2f} planned")
+    assert peak <= planned <= 1.5 * peak

@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 
 from engine.config import LearnerSettings
 from engine.messages import Request, SamplerBudget
+from engine.model.activations import measure_activations
 from engine.model.files import read_index
 from engine.model.loading import load_model, load_skeleton
 from engine.model.names import FileLayout
@@ -122,3 +123,12 @@ def test_a_stored_copy_of_a_tied_head_is_not_counted(tiny):
     index = read_index(tiny)
     with_copy = index | {"lm_head.weight": index["model.embed_tokens.weight"]}
     assert shape_of(load_skeleton(tiny, with_copy)) == shape_of(load_skeleton(tiny, index))
+
+
+def test_scores_count_for_memory_only_where_attention_keeps_them(tiny_models):
+    capped, hybrid = (
+        measure_activations(load_skeleton(tiny_models(family), index={})) for family in ("gemma2", "qwen3_5")
+    )
+    assert capped.pair == 4 * (2 + 4 + 2)  # For each head: the capped score, and its softmax in both types.
+    assert hybrid.pair == 0
+    assert 5_000 < hybrid.token < 30_000

@@ -117,6 +117,15 @@ def test_sglang_is_not_given_what_it_would_get_wrong(tiny_models, lottery, famil
         suit_backend(load(lottery, settings | {"sampler.backend": "sglang"}), shape)
 
 
+def test_an_evaluation_refuses_sglang_before_it_needs_the_weights(tiny_models, tmp_path):
+    folder = shutil.copytree(
+        tiny_models("mistral"), tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors")
+    )
+    with pytest.raises(AzrError, match="ignores the sliding window"):
+        azr.evaluate(folder, "held-out", {"sampler.backend": "sglang"}, out=tmp_path / "evals")
+    assert not (tmp_path / "evals").exists()
+
+
 def test_a_timeout_of_years_is_cut_to_what_the_hubs_client_can_wait(tmp_path, monkeypatch):
     def snapshot_download(*_, **__):
         with selectors.DefaultSelector() as selector, (tmp_path / "pipe").open("r+b", buffering=0) as pipe:

@@ -171,6 +171,17 @@ def test_one_gpu_of_any_card_is_planned_for(options, basis):
     assert 0 < plan.useful_share < 1
 
 
+def test_a_plan_says_where_it_has_no_cost_model(tiny_models):
+    chosen = {"selfplay.batch_size": 2, "selfplay.kinds": ["deduction"], "max_lag": 0}
+    hybrid, dense = (
+        azr.plan("paper", chosen | {"model": str(tiny_models(family))}, gpus=1)
+        for family in ("qwen3_5", "qwen2")
+    )
+    assert "no cost model" in hybrid.basis
+    assert "no cost model" not in dense.basis
+    assert hybrid.rank_gb["transient"] > dense.rank_gb["transient"]
+
+
 def test_no_lag_is_advised_whose_adapters_would_not_fit():
     config, hardware = case("7B", "H100", 1, "learner.lora_rank=128", "selfplay.batch_size=2")
     least = hardware.least_memory(with_layout(config, "turns", ranks=1))

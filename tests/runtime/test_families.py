@@ -42,6 +42,18 @@ def test_it_trains_and_its_export_has_the_names_of_the_original(
 
 
 @pytest.mark.soak
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma2", "qwen3_moe"])
+@pytest.mark.parametrize("setting", ["learner.ranks=2", "learner.compile=true", "learner.recompute=true"])
+def test_it_trains_with_each_of_the_learners_options(azr, lottery, tiny_models, tmp_path, family, setting):
+    settings = sets(f"model={tiny_models(family)} steps=2 precision=float32 {setting}")
+    result = azr("train", lottery, "--run-dir=run", *settings)
+    assert (result.returncode, result.stderr) == (0, "")
+    steps = open_run(tmp_path / "run").steps()
+    assert max(step.fresh_mismatch for step in steps) < 1e-3
+    assert all(step.grad_norm for step in steps)
+
+
+@pytest.mark.soak
 @pytest.mark.sglang
 @pytest.mark.parametrize("family", ["llama", "qwen3", "mistral", "gemma3_text", "olmo3", "phi3", "qwen3_moe"])
 def test_it_trains_on_sglang(azr, lottery, sampler_options, tmp_path, family):
