@@ -124,6 +124,13 @@ def _differentiate(
     return loss, d_logits_CV
 
 
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if total.dtype == left.dtype:
+        total.addmm_(left, right)  # This needs no second matrix of the total's size.
+    else:
+        total += left @ right
+
+
 class _ChunkedLoss(torch.autograd.Function):
     """Takes each chunk's gradient while its logits exist, so that none are kept or computed twice."""
 
@@ -149,7 +156,7 @@ class _ChunkedLoss(torch.autograd.Function):
             loss += part
             d_hidden_RE[chunk] = d_logits_CV if head_VE is None else d_logits_CV @ head_VE
             if d_head_VE is not None:
-                d_head_VE += d_logits_CV.T @ hidden_RE[chunk]
+                _add_product(d_head_VE, d_logits_CV.T, hidden_RE[chunk])
             del logprobs_CV, d_logits_CV  # before the next chunk is made
         if d_head_VE is not None:
             d_head_VE = d_head_VE.to(hidden_RE.dtype)

@@ -47,3 +47,19 @@ def test_a_gpus_way_with_a_shared_prompt_gives_the_cpus_outputs_and_gradients(mo
     expected = attend()
     monkeypatch.setattr(attention, "_is_gpu", lambda _: True)
     torch.testing.assert_close(attend(), expected)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(160, 160), (333, 333), (170, 250)])
+@pytest.mark.parametrize("window", [None, 50])
+def test_blocks_of_queries_give_the_outputs_and_gradients_of_the_whole(monkeypatch, queries, keys, window):
+    torch.manual_seed(0)
+    inputs = [torch.randn(*sizes, 8, requires_grad=True) for sizes in ((queries, 6), (keys, 2), (keys, 2))]
+    upstream = torch.randn(queries, 6, 8)
+
+    def attend():
+        output = Causal([queries], torch.device("cpu"), [keys])(0, *inputs, 0.3, window)
+        return output, *torch.autograd.grad(output, inputs, upstream)
+
+    in_blocks = attend()
+    monkeypatch.setattr(attention, "_BLOCKED_QUERIES", ())
+    torch.testing.assert_close(in_blocks, attend())

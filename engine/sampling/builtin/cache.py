@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,6 +23,11 @@ class Page:
     passage: Passage
     start: int  # the position of its first token
     tokens: int = 0
+
+    @property
+    def ordinal(self) -> int:
+        """How many pages its readers have before it."""
+        return math.ceil(self.start / PAGE_TOKENS)
 
 
 @dataclass(eq=False)
@@ -114,10 +120,16 @@ class PagedCache:
         if self._shared:
             yield self._shared[::-1], self.data[:, :, -len(self._shared) :]
 
-    def write(self, layer: int, pages_T: Tensor, columns_T: Tensor, key: Tensor, value: Tensor) -> None:
-        keys_PKSD, values_PKSD = self.data[layer]
-        keys_PKSD[pages_T, :, columns_T] = key
-        values_PKSD[pages_T, :, columns_T] = value
+    def places(self, pages_T: np.ndarray, columns_T: np.ndarray) -> Tensor:
+        """Where in any layer the key heads and value heads of these tokens lie, for `write`."""
+        halves, _, key_heads, _ = sizes = self.data.shape[1:-1]
+        half, head = np.indices([halves, key_heads])
+        places = np.ravel_multi_index((half, pages_T[:, None, None], head, columns_T[:, None, None]), sizes)
+        return torch.tensor(places.ravel(), device=self.data.device)
+
+    def write(self, layer: int, places: Tensor, key_TKD: Tensor, value_TKD: Tensor) -> None:
+        D = key_TKD.shape[-1]
+        self.data[layer].view(-1, D).index_copy_(0, places, torch.cat([key_TKD, value_TKD], 1).view(-1, D))
 
     def _fill(self, passage: Passage, tokens: int) -> Passage:
         for start in range(0, tokens, PAGE_TOKENS):

@@ -46,9 +46,7 @@ def draw(
     # Above 0 and at most the total, so that the token found has a probability above 0.
     mass_R1 = uniforms_R1.clamp(1e-30, 1) * cumulative_RV[:, -1:]
     tokens_R1 = torch.searchsorted(cumulative_RV, mass_R1)
-    if not probs_RV.gather(
-        1, tokens_R1
-    ).all():  # A GPU sums in parallel, so its sums may rise by rounding alone.
-        is_possible_R1 = probs_RV.gather(1, tokens_R1) > 0
+    is_possible_R1 = probs_RV.gather(1, tokens_R1) > 0
+    if not is_possible_R1.all():  # A GPU sums in parallel, so its sums may rise by rounding alone.
         tokens_R1 = tokens_R1.where(is_possible_R1, probs_RV.argmax(-1, keepdim=True))
     return tokens_R1[:, 0].tolist(), probs_RV.gather(1, tokens_R1)[:, 0].log().tolist()

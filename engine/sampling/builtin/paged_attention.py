@@ -1,7 +1,9 @@
 """Attention that writes to the paged cache, and reads it in place.
 
-Shapes, beside those of the cache: R running samples, Q query heads to a key head, W readers of a page, and
-X = P * K * W meetings of a reader with one key head of a page.
+A decode pass attends to each page by itself, and then mixes the pages' outputs as one softmax would have.
+
+Shapes, beside those of the cache: R running samples, N pages of a sample, W readers of a page, Q query heads
+to a key head, and X = P * K * W * Q meetings of a query head with a page.
 """
 
 from collections import defaultdict
@@ -10,10 +12,14 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
 from engine.model.attention import Causal
 from engine.model.forward import Attend
 from engine.sampling.builtin.cache import CachedHistory, Page, PagedCache, Passage
+
+# The score of a key that a query must not see. It is finite, since a window may hide a whole page.
+_HIDDEN = -1e30
 
 
 def prefill(cache: PagedCache, families: Sequence[Sequence[CachedHistory]]) -> Attend:
@@ -44,131 +50,161 @@ def prefill(cache: PagedCache, families: Sequence[Sequence[CachedHistory]]) -> A
     causal = Causal(
         queries, device, keys, None if keys == queries else torch.tensor(key_index, device=device)
     )
-    pages_T = torch.tensor(
-        np.concatenate([np.full(page.tokens, page.index) for page in pages]), device=device
+    places = cache.places(
+        pages_T=np.concatenate([np.full(page.tokens, page.index) for page in pages]),
+        columns_T=np.concatenate([np.arange(page.tokens) for page in pages]),
     )
-    columns_T = torch.tensor(np.concatenate([np.arange(page.tokens) for page in pages]), device=device)
 
     def attend(
         layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
     ) -> Tensor:
-        cache.write(layer, pages_T, columns_T, key, value)
+        cache.write(layer, places, key, value)
         return causal(layer, query, key, value, scale, window)
 
     return attend
 
 
-def decode(cache: PagedCache, histories: Sequence[CachedHistory]) -> Attend:
-    """Attention for the last token of each history, whose place it fills."""
-    last_pages = [history.own.pages[-1] for history in histories]
-    places = [[page.index for page in last_pages], [page.tokens - 1 for page in last_pages]]
-    pages_R, columns_R = torch.tensor(places, device=cache.data.device)
-    readers = defaultdict(list)
-    for row, history in enumerate(histories):
-        for passage in history.passages:
-            readers[passage].append(row)
-    positions = [page.start + page.tokens - 1 for page in last_pages]
-    ends = [_CacheEnd(pages, data, readers, positions) for pages, data in cache.ends()]
+class Decoding:
+    """Attention for the last token of each history, whose place it fills. It serves every layer of a pass."""
 
-    def attend(
-        layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
+    def __init__(self, cache: PagedCache, histories: Sequence[CachedHistory], heads: int) -> None:
+        device = cache.data.device
+        last_pages = [history.own.pages[-1] for history in histories]
+        self._cache = cache
+        self._places = cache.places(
+            pages_T=np.array([page.index for page in last_pages]),
+            columns_T=np.array([page.tokens - 1 for page in last_pages]),
+        )
+        readers = defaultdict(list)
+        for row, history in enumerate(histories):
+            for passage in history.passages:
+                readers[passage].append(row)
+        positions = [page.start + page.tokens - 1 for page in last_pages]
+        self._ends = [_CacheEnd(pages, data, readers, positions, heads) for pages, data in cache.ends()]
+
+        # One more meeting, which has no weight, pads the samples that have fewer pages than the most.
+        sizes = [end.meetings for end in self._ends]
+        self._padding = sum(sizes)
+        self._outputs_XD = torch.empty(self._padding + 1, cache.data.shape[-1], device=device)
+        self._best_scores_X = torch.full([self._padding + 1], -torch.inf, device=device)
+        self._best_shares_X = torch.ones(self._padding + 1, device=device)
+        most_pages = max(sum(len(passage.pages) for passage in history.passages) for history in histories)
+        meetings_RNH = torch.full([len(histories), most_pages, heads], self._padding, device=device)
+        first = 0
+        for end in self._ends:
+            own = slice(first, first + end.meetings)
+            end.write_into(self._outputs_XD[own], self._best_scores_X[own], self._best_shares_X[own])
+            end.list_meetings(meetings_RNH, first)
+            first = own.stop
+        self._meetings = meetings_RNH.mT.flatten(0, 1).contiguous()  # a row for each query head
+
+    def __call__(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
     ) -> Tensor:
-        cache.write(layer, pages_R, columns_R, key, value)
-        R, K, D = key.shape
-        query_YQD = query.reshape(R * K, -1, D)
-        scores = [end.scores(layer, query_YQD, scale or D**-0.5, window) for end in ends]
-        # One more sample's worth of rows takes in what the padding yields.
-        output_YQD = query.new_zeros((R + 1) * K, *query_YQD.shape[1:], dtype=torch.float32)
-        _softmax_across_pages(layer, ends, scores, output_YQD)
-        return output_YQD[: R * K].view(R, -1, D).to(query.dtype)
-
-    return attend
+        self._cache.write(layer, self._places, key, value)
+        R, H, D = query.shape
+        queries = query.reshape(R * H, D)
+        for end in self._ends:
+            end.attend(layer, queries, scale or D**-0.5, window)
+        # Any key's score, less the log of its share of its page, is the log of that page's total.
+        log_totals_X = self._best_scores_X - self._best_shares_X.log()
+        page_shares = log_totals_X.take(self._meetings).softmax(-1)
+        output = embedding_bag(
+            self._meetings, self._outputs_XD, mode="sum", per_sample_weights=page_shares, padding_idx=-1
+        )
+        return output.view(R, H, D).to(query.dtype)
 
 
 class _CacheEnd:
-    """The pages at one end of the cache, as one pass reads them.
-
-    Each of the Y = R * K rows of the queries belongs to one sample and one key head.
-    """
+    """The pages at one end of the cache, as one pass reads them: a matrix for each key head of each."""
 
     def __init__(
-        self, pages: Sequence[Page], data: Tensor, readers: Mapping[Passage, list[int]], positions: list[int]
+        self,
+        pages: Sequence[Page],
+        data: Tensor,
+        readers: Mapping[Passage, list[int]],
+        positions: list[int],
+        heads: int,
     ) -> None:
         """`positions` has that of each sample's query."""
-        rows = len(positions)
         device = data.device
         key_heads = data.shape[3]
         tokens_P = np.array([page.tokens for page in pages])
         longest = int(tokens_P.max())
-        self._data = data[..., :longest, :].flatten(2, 3)
-        unused_PS = np.arange(longest) >= tokens_P[:, None]
-        bias_PS = torch.where(torch.tensor(unused_PS, device=device), -torch.inf, 0.0)
-        self._bias = bias_PS.repeat_interleave(key_heads, dim=0)[:, None]
+        keys, values = data[..., :longest, :].flatten(2, 3).unbind(1)
+        self._keys = keys.mT.unbind()  # by layer
+        self._values = values.unbind()
+        unused_PS = torch.tensor(np.arange(longest) >= tokens_P[:, None], device=device)
+        self._bias = (unused_PS * _HIDDEN).repeat_interleave(key_heads, dim=0)[:, None]
 
         self._pages = pages
         self._positions = positions
         self._furthest = max(positions)
         self._beyond: dict[int, Tensor] = {}  # by window
 
-        self._readers_PW = torch.tensor(_readers_by_page(pages, readers, padding=rows), device=device)
-        heads_K1 = torch.arange(key_heads, device=device)[:, None]
-        self.targets_X = (self._readers_PW[:, None] * key_heads + heads_K1).flatten()
-        self._sources_X = self.targets_X % (rows * key_heads)  # The padding borrows the first queries.
+        self._readers_PW = _readers_by_page(pages, readers)
+        self._heads_K1Q = torch.arange(heads, device=device).view(key_heads, 1, -1)
+        rows_P1W1 = torch.tensor(self._readers_PW.clip(min=0), device=device)[:, None, :, None]
+        self._queries_X = (rows_P1W1 * heads + self._heads_K1Q).flatten()  # Padding borrows the first row's.
+        self.meetings = len(self._queries_X)
 
-    def scores(self, layer: int, query_YQD: Tensor, scale: float, window: int | None) -> Tensor:
-        keys = self._data[layer, 0]
-        queries = query_YQD.index_select(0, self._sources_X).view(len(keys), -1, keys.shape[-1])
-        scores = torch.add(self._bias, _product(queries, keys.mT), alpha=scale)
+    def write_into(self, outputs_XD: Tensor, best_scores_X: Tensor, best_shares_X: Tensor) -> None:
+        """Says where `attend` is to put each meeting's output, and its best key's score and share."""
+        matrices = len(self._bias)
+        self._outputs = outputs_XD.unflatten(0, (matrices, -1))
+        self._best_scores = best_scores_X.view(matrices, -1)
+        self._best_shares = best_shares_X.view(matrices, -1)
+
+    def list_meetings(self, meetings_RNH: Tensor, first: int) -> None:
+        """Enters each meeting's number, counted from `first`, under its sample, page and head."""
+        device = meetings_RNH.device
+        P, W = self._readers_PW.shape
+        K, _, Q = self._heads_K1Q.shape
+        pages, seats = np.nonzero(self._readers_PW >= 0)
+        ordinals_P = np.array([page.ordinal for page in self._pages])
+        indices = np.stack([pages, seats, self._readers_PW[pages, seats], ordinals_P[pages]])
+        page, seat, row, ordinal = torch.tensor(indices, device=device)
+        numbers_PKWQ = torch.arange(first, first + self.meetings, device=device).view(P, K, W, Q)
+        meetings_RNH[row, ordinal] = numbers_PKWQ[page, :, seat].flatten(1)
+
+    def attend(self, layer: int, queries: Tensor, scale: float, window: int | None) -> None:
+        """Attends to each page as if there were no others."""
+        own_queries = queries.index_select(0, self._queries_X).view(self._outputs.shape)
+        scores = _product(own_queries, self._keys[layer])
+        torch.add(self._bias, scores, alpha=scale, out=scores)
         if window and window <= self._furthest:
             beyond_P1W1S = self._beyond_window(window)
             P, _, W, _, S = beyond_P1W1S.shape
-            scores.view(P, len(keys) // P, W, -1, S).masked_fill_(beyond_P1W1S, -torch.inf)
-        return scores.view(len(self.targets_X), -1, keys.shape[1])
+            scores.view(P, len(scores) // P, W, -1, S).masked_fill_(beyond_P1W1S, _HIDDEN)
+        torch.amax(scores, dim=-1, out=self._best_scores)
+        shares = scores.softmax(-1)
+        del scores
+        torch.amax(shares, dim=-1, out=self._best_shares)
+        _product(shares, self._values[layer], out=self._outputs)
 
     def _beyond_window(self, window: int) -> Tensor:
         """Which of each page's tokens are too old for each of its readers."""
         if window not in self._beyond:
-            device = self._data.device
-            queries_PW = torch.tensor([*self._positions, 0], device=device)[self._readers_PW]
+            device = self._bias.device
+            queries_PW = torch.tensor(np.array(self._positions)[self._readers_PW], device=device)
             starts_P = torch.tensor([page.start for page in self._pages], device=device)
-            keys_PS = starts_P[:, None] + torch.arange(self._data.shape[-2], device=device)
+            keys_PS = starts_P[:, None] + torch.arange(self._bias.shape[-1], device=device)
             beyond_PWS = queries_PW[..., None] - keys_PS[:, None] >= window
             self._beyond[window] = beyond_PWS[:, None, :, None]
         return self._beyond[window]
 
-    def weigh_values(self, layer: int, weights_XQS: Tensor) -> Tensor:
-        values = self._data[layer, 1]
-        weighed = _product(weights_XQS.view(len(values), -1, values.shape[1]), values)
-        return weighed.view(*weights_XQS.shape[:2], -1)
 
-
-def _softmax_across_pages(
-    layer: int, ends: Sequence[_CacheEnd], scores: Sequence[Tensor], output_YQD: Tensor
-) -> None:
-    """Fills `output_YQD`, which starts at 0, with each query's mean of the values, weighted by its scores."""
-    totals_YQ = output_YQD.new_zeros(output_YQD.shape[:2])
-    peaks_YQ = torch.full_like(totals_YQ, -torch.inf)
-    for end, scores_XQS in zip(ends, scores, strict=True):
-        peaks_XQ = scores_XQS.amax(-1)
-        peaks_YQ.scatter_reduce_(0, end.targets_X[:, None].expand_as(peaks_XQ), peaks_XQ, "amax")
-    for end, scores_XQS in zip(ends, scores, strict=True):
-        weights_XQS = scores_XQS.sub_(peaks_YQ.index_select(0, end.targets_X)[..., None]).exp_()
-        totals_YQ.index_add_(0, end.targets_X, weights_XQS.sum(-1))
-        output_YQD.index_add_(0, end.targets_X, end.weigh_values(layer, weights_XQS))
-    output_YQD /= totals_YQ[..., None]
-
-
-def _readers_by_page(pages: Sequence[Page], readers: Mapping[Passage, list[int]], padding: int) -> np.ndarray:
-    """The rows that read each page, padded to the most that any has."""
+def _readers_by_page(pages: Sequence[Page], readers: Mapping[Passage, list[int]]) -> np.ndarray:
+    """The rows that read each page, padded with -1 to the most that any has."""
     numbers: dict[Passage, int] = {}
     numbers_P = np.array([numbers.setdefault(page.passage, len(numbers)) for page in pages])
     most = max(passage.readers for passage in numbers)
-    table = np.array([readers[passage] + [padding] * (most - passage.readers) for passage in numbers])
+    table = np.array([readers[passage] + [-1] * (most - passage.readers) for passage in numbers])
     return table.take(numbers_P, axis=0)
 
 
-def _product(left: Tensor, cached: Tensor) -> Tensor:
+def _product(left: Tensor, cached: Tensor, out: Tensor | None = None) -> Tensor:
     """A batched product in fp32, which scores need: some models' run to thousands."""
     if cached.is_cuda and cached.dtype == torch.bfloat16:
-        return torch.bmm(left.to(cached.dtype), cached, out_dtype=torch.float32)
-    return torch.bmm(left.float(), cached.float())
+        return torch.bmm(left.to(cached.dtype), cached, out_dtype=torch.float32, out=out)
+    return torch.bmm(left.float(), cached.float(), out=out)

@@ -13,20 +13,33 @@ from engine.model.files import WEIGHT_PARTS
 from engine.model.loading import copy_weights
 from engine.model.structure import Model
 
+# In fp32, oneDNN's layout is a twentieth to a third faster for so many rows, and slower for others.
+_FLOAT32_ROWS = range(3, 48)
+_MOST_FLOAT32_PARAMETERS = 500e6  # For a larger model, that is not worth a second copy's memory.
+
 
 def prepack(model: Model) -> None:
-    """On a CPU in bf16, lays out linear layers for oneDNN now. It would otherwise do so on every call."""
-    if model.device.type != "cpu" or model.dtype != torch.bfloat16:
-        return
-    if not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+    """On a CPU, keeps a copy of each linear layer in oneDNN's layout, which it would make for every call."""
+    if not _gains_from_packing(model):
         return
     for module in model.modules():
         if type(module) is nn.Linear:
             packed = torch.ops.mkldnn._reorder_linear_weight(module.weight.detach(), None)
-            module.forward = partial(_packed_linear, packed, module.bias)  # type: ignore[method-assign]
+            module.forward = partial(_linear, packed, module.weight, module.bias)  # type: ignore[method-assign]
 
 
-def _packed_linear(packed: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+def _gains_from_packing(model: Model) -> bool:
+    if model.device.type != "cpu":
+        return False
+    if model.dtype == torch.bfloat16:
+        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    on_x86 = torch.backends.mkl.is_available()
+    return on_x86 and model.num_parameters() <= _MOST_FLOAT32_PARAMETERS
+
+
+def _linear(packed: Tensor, weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+    if x.dtype == torch.float32 and x.shape[:-1].numel() not in _FLOAT32_ROWS:
+        return nn.functional.linear(x, weight, bias)
     output: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, packed, bias, "none", [], "")
     return output
 
