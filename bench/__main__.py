@@ -4,16 +4,26 @@ import importlib
 import os
 import subprocess
 import sys
+from collections.abc import Iterable
 from typing import Annotated, Literal, get_args
 
 import cyclopts
 import msgspec
 
+from bench.step_loads import LOADS
+from bench.timing import Measurement
 from engine.node.placement import Devices
+lazy from bench import trl
 
 Name = Literal[
     "trl",
+    "trl-unshared",
+    "trl-long",
+    "trl-ragged",
+    "trl-lora",
+    "trl-train",
     "sampler",
+    "sampler-limits",
     "learner",
     "lora",
     "paths",
@@ -61,14 +71,20 @@ def _run_here(name: Name, *, as_json: bool) -> None:
     """Runs one benchmark in this process, and prints each measurement as it comes."""
     output = sys.stdout
     sys.stdout = sys.stderr  # Peers and runs print as they go.
-    benchmark = importlib.import_module(f"bench.{name.replace('-', '_')}")
-    for index, measurement in enumerate(benchmark.run()):
+    for index, measurement in enumerate(_measurements(name)):
         if as_json:
             print(msgspec.json.encode(measurement).decode(), file=output, flush=True)
             continue
         if index == 0:
             print(f"# {measurement.hardware}", file=output)
         print(measurement.line(), file=output, flush=True)
+
+
+def _measurements(name: Name) -> Iterable[Measurement]:
+    if name in LOADS:
+        return trl.run(name)
+    benchmark: Iterable[Measurement] = importlib.import_module(f"bench.{name.replace('-', '_')}").run()
+    return benchmark
 
 
 if __name__ == "__main__":

@@ -1,13 +1,13 @@
 """1,000 steps at the paper's batch size, with short responses: late steps against early ones."""
 
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import batched, pairwise
 from statistics import fmean
 from unittest.mock import patch
 
 import sandbox
 from bench.replayed_run import replayed
-from bench.timing import Measurement
+from bench.timing import Measurement, spread
 
 _SETTINGS: dict[str, object] = {
     "steps": 1000,
@@ -37,6 +37,11 @@ async def _skip_job(*_: object, **__: object) -> sandbox.Result:
 
 
 def _late_against_early(name: str, unit: str, by_step: list[float]) -> Measurement:
+    """The spread is that of the means of 25 steps."""
     late = fmean(by_step[_LATE])
     early = fmean(by_step[_EARLY])
-    return Measurement(f"endurance-{name}", f"{unit}, late against early", ours=late, baseline=early)
+    widest = max(
+        spread(list(map(fmean, batched(by_step[part], 25, strict=True)))) for part in (_EARLY, _LATE)
+    )
+    unit = f"{unit}, late against early"
+    return Measurement(f"endurance-{name}", unit, ours=late, baseline=early, spread=widest)

@@ -10,7 +10,7 @@ from prometheus_client import generate_latest
 
 from azr import open_run
 from bench.replayed_run import ReplayedRun, replayed
-from bench.timing import Measurement
+from bench.timing import Measurement, median_of
 from engine.model.folder import fetch_shape
 from engine.model.memory import checkpoint_bytes
 from engine.runtime import recorder
@@ -19,6 +19,7 @@ from engine.store import checksums
 from engine.store.run_dir import RunDir
 from engine.store.summary import summarize
 
+_ROUNDS = 3
 _STEPS = 6
 _MEAN_TOKENS = 1000
 _STEP_RESPONSES = 1728
@@ -44,6 +45,11 @@ class CpuStopwatch:
 
 
 def run() -> Iterator[Measurement]:
+    rounds = [list(_one_round()) for _ in range(_ROUNDS)]
+    return map(median_of, zip(*rounds, strict=True))
+
+
+def _one_round() -> Iterator[Measurement]:
     monitoring = CpuStopwatch()
     storing = CpuStopwatch()
     matches = Screen.matches

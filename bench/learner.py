@@ -2,6 +2,8 @@
 
 import time
 from collections.abc import Iterator
+from itertools import batched
+from pathlib import Path
 from random import Random
 from statistics import median
 from typing import Any
@@ -28,11 +30,14 @@ from engine.learning.trainer import Trainer
 from engine.messages import Batch, Sample, Update
 from engine.model.folder import fetch
 from engine.model.loading import load_model, torch_dtype
+from engine.model.shape import Shape
+from engine.model.survey import read_shape
 from engine.planning.workload import Workload
 
 _PAPER = LearnerSettings()
 _TOKEN_IDS = range(100, 40_000)
 _MATRIX_SIDE = 2048
+_PEER_PASS_SIZE = 4
 
 
 def run() -> Iterator[Measurement]:
@@ -46,12 +51,14 @@ def run() -> Iterator[Measurement]:
     peer_model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     update = Update()
     ours = learner_step(trainer, batches, update)
-    peer = padded_step(peer_model, batches, samples_a_pass=4)
+    peer = padded_step(peer_model, batches, samples_a_pass=_PEER_PASS_SIZE)
 
     seen = take_turns({"ours": ours, "peer": peer}, rounds=2)
     flops_rate = median(seen["ours"].rates) * update.flops / update.tokens
-    mfu = flops_rate / _best_matmul_rate(torch_dtype(CPU_PRECISION))
-    note = f"MFU {mfu:.0%} of this core's best matmul"
+    mfu = flops_rate / best_matmul_rate()
+    peer_flops = _padded_flops(read_shape(Path(folder)), batches) / count_tokens(batches)
+    extra = peer_flops * update.tokens / update.flops
+    note = f"MFU {mfu:.0%} of this core's best matmul; the peer does {extra:.2f}x the FLOPs"
     yield versus("learner", "tokens/s", ours=seen["ours"], baseline=seen["peer"], note=note)
 
     # Both sides also allocate their fp32 gradients in a step.
@@ -149,6 +156,15 @@ def _padded_pass(model: Any, samples: list[Sample]) -> None:
     loss.backward()
 
 
+def _padded_flops(shape: Shape, batches: list[Batch]) -> float:
+    """The FLOPs of the peer's step, which has logits for every token of its padded rows."""
+    total = 0.0
+    for batch in batches:
+        for lengths in batched(sorted(map(_length, batch.samples)), _PEER_PASS_SIZE, strict=False):
+            total += len(lengths) * shape.training_flops(1, [max(lengths) - 1])
+    return total
+
+
 def count_tokens(batches: list[Batch]) -> int:
     return sum(_length(sample) for batch in batches for sample in batch.samples)
 
@@ -157,9 +173,9 @@ def _length(sample: Sample) -> int:
     return len(sample.prompt) + len(sample.tokens)
 
 
-def _best_matmul_rate(dtype: torch.dtype) -> float:
+def best_matmul_rate() -> float:
     """The FLOP/s of the fastest of a few large matrix products."""
-    square = torch.ones(_MATRIX_SIDE, _MATRIX_SIDE, dtype=dtype)
+    square = torch.ones(_MATRIX_SIDE, _MATRIX_SIDE, dtype=torch_dtype(CPU_PRECISION))
     times = []
     for _ in range(8):
         start = time.perf_counter()

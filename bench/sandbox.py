@@ -14,22 +14,12 @@ import msgspec
 import trio
 
 import sandbox
-from bench.timing import Measurement, compare, use_one_core
+from bench.timing import Measurement, compare
 
 _DEFAULT_DATA = Path(__file__).parents[2] / "shared/data/eval/cruxeval.jsonl"
-_BASELINE_JOBS = 100  # The slow side runs only the first programs, to keep its rounds short.
 _LOOPING_JOBS = 200
 _LOOP_EVERY = 50
 _LIMIT_SECONDS = 1  # what a task's own run gets by default
-_FORK_FOR_EACH = """\
-import ctypes, os, sys
-fork = ctypes.PyDLL(None).fork
-for source in sys.stdin.read().split('\\0'):
-    if not fork():
-        exec(source, {})
-        os._exit(0)
-    os.wait()
-"""
 
 
 class _CruxCase(msgspec.Struct):
@@ -52,13 +42,12 @@ def run() -> Iterator[Measurement]:
         raise SystemExit("the baseline needs bubblewrap: apt-get install bubblewrap")
     cases = msgspec.json.Decoder(_CruxCase).decode_lines(data.read_bytes())
     yield from trio.run(_measure_sandbox, cases)
-    yield _measure_bare_forks(cases)
 
 
 async def _measure_sandbox(cases: list[_CruxCase]) -> list[Measurement]:
     """Times the cases as they are, and with some that loop.
 
-    Both sides run as many jobs at once as there are cores, and have every output checked.
+    Both sides run the same programs, as many at once as there are cores, and have every output checked.
     """
     looping = cases[:_LOOPING_JOBS]
     for index in range(0, len(looping), _LOOP_EVERY):
@@ -68,29 +57,15 @@ async def _measure_sandbox(cases: list[_CruxCase]) -> list[Measurement]:
 
         async def measure(name: str, jobs: list[_CruxCase], *, rounds: int) -> Measurement:
             ours = partial(trio.from_thread.run, _run_in_sandbox, box, jobs)
-            baseline = partial(_run_in_bubblewrap, jobs[:_BASELINE_JOBS], slots=settings.slots)
+            baseline = partial(_run_in_bubblewrap, jobs, slots=settings.slots)
             return await trio.to_thread.run_sync(
                 partial(compare, name, "jobs/s", ours=ours, baseline=baseline, rounds=rounds)
             )
 
         return [
-            await measure("sandbox", cases, rounds=5),
+            await measure("sandbox", cases, rounds=3),
             await measure("sandbox-looping", looping, rounds=2),
         ]
-
-
-def _measure_bare_forks(cases: list[_CruxCase]) -> Measurement:
-    """The most that a fork for each job could reach: no walls, no messages, no checks. On one core."""
-    use_one_core()
-    command = [sys.executable, "-S", "-c", _FORK_FOR_EACH]
-    sources = "\0".join(f"{case.code}\nrepr(f({case.input}))" for case in cases)
-
-    def forks() -> int:
-        subprocess.run(command, input=sources, text=True, check=True, capture_output=True)
-        return len(cases)
-
-    baseline = partial(_run_in_bubblewrap, cases[:_BASELINE_JOBS], slots=1)
-    return compare("sandbox-ceiling", "jobs/s", ours=forks, baseline=baseline, rounds=3)
 
 
 async def _run_in_sandbox(box: sandbox.Sandbox, cases: list[_CruxCase]) -> int:

@@ -9,12 +9,12 @@ from pathlib import Path
 from statistics import median
 
 import msgspec
+from msgspec.structs import replace
 
 from engine.node.gpus import visible_gpus
 from engine.node.precision import fastest_precision
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SMALL_RUN = Path(__file__).with_name("small_run.toml")
 CPU_PRECISION = fastest_precision([])
 HOUR_SECONDS = 3600
 
@@ -107,6 +107,12 @@ def versus(name: str, unit: str, *, ours: Side, baseline: Side, note: str = "") 
 def spread(values: Sequence[float]) -> float:
     """The range of the values, as a share of their median."""
     return (max(values) - min(values)) / median(values)
+
+
+def median_of(rounds: Sequence[Measurement]) -> Measurement:
+    """One figure from several runs of a benchmark, with the spread of its ratio."""
+    ordered = sorted(rounds, key=lambda measurement: measurement.ratio)
+    return replace(ordered[len(ordered) // 2], spread=spread([measurement.ratio for measurement in rounds]))
 
 
 def use_one_core() -> None:

@@ -2,36 +2,23 @@
 
 import shutil
 import tempfile
-import threading
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from queue import SimpleQueue
-from random import Random
-from typing import Any, NamedTuple
+from statistics import median
 
 import torch
 import transformers
 
-from bench.learner import start_lone_rank
-from bench.timing import (
-    CPU_PRECISION,
-    HOUR_SECONDS,
-    SMALL_MODEL,
-    Measurement,
-    Work,
-    compare,
-    take_turns,
-    use_one_core,
-    versus,
-)
+from bench.learner import best_matmul_rate, start_lone_rank
+from bench.step_loads import LOADS, StepLoad, reward
+from bench.timing import CPU_PRECISION, SMALL_MODEL, Measurement, take_turns, use_one_core, versus
+from bench.trl_peer import best_pass_size, trl_step
 from engine.config import Config, LearnerSettings
-from engine.errors import require
-from engine.learning.publishing import PolicyWriter
+from engine.learning.publishing import Publisher
 from engine.learning.trainer import Trainer
-from engine.messages import Batch, Request, Sample, Update
-from engine.model.folder import fetch
-from engine.model.loading import load_model
+from engine.messages import Batch, LearnerSetup, Published, Request, Sample, Update
+from engine.model.folder import locate_whole
+from engine.model.loading import load_model, load_to_train
 from engine.model.survey import read_shape
 from engine.model.tokenizer import Tokenizer
 from engine.node.sampler_memory import cpu_budget
@@ -40,151 +27,102 @@ from engine.sampling.builtin.decoder import Decoder
 from engine.selfplay.episode import Rollout
 from engine.selfplay.rewards import advantages
 
-_WORDS = "the of and to in is that for it with as on this by from at or an be are".split()  # noqa: SIM905
 _ROUNDS = 2
-_UNIT = "steps an hour"  # so a step counts as `HOUR_SECONDS` units of work
 
 
-class _StepLoad(NamedTuple):
-    """What a side samples and trains on in one step."""
-
-    prompts: list[str]
-    samples: int  # of each prompt
-    new_tokens: int  # in each sample
-
-
-def run() -> Iterator[Measurement]:
+def run(row: str) -> Iterator[Measurement]:
     use_one_core()
     start_lone_rank("gloo")
-    folder = fetch(SMALL_MODEL)
-    shared = _StepLoad(_prompts(count=4, tokens=192), samples=8, new_tokens=32)
-    unshared = _StepLoad(_prompts(count=32, tokens=192), samples=1, new_tokens=32)
-    long = _StepLoad(_prompts(count=2, tokens=64), samples=4, new_tokens=256)
+    load = LOADS[row]
+    folder = Path(locate_whole(SMALL_MODEL).folder)
     with tempfile.TemporaryDirectory(dir="/dev/shm") as scratch:
-        ours = _azr_step(folder, scratch)
-        sides: dict[str, Work] = {
-            "shared": partial(ours, shared),
-            "unshared": partial(ours, unshared),
-            "peer": _trl_step(folder, scratch, shared),
-        }
-        seen = take_turns(sides, rounds=_ROUNDS)
-        # TRL computes every copy of a prompt, so its one figure stands for both of these.
-        yield versus("trl", _UNIT, ours=seen["shared"], baseline=seen["peer"])
-        yield versus("trl-unshared", _UNIT, ours=seen["unshared"], baseline=seen["peer"])
-
-        peer = _trl_step(folder, scratch, long)
-        yield compare("trl-long", _UNIT, ours=partial(ours, long), baseline=peer, rounds=_ROUNDS)
+        pass_size = best_pass_size(folder, scratch, load)
+        ours = _AzrStep(load, scratch)
+        peer = trl_step(folder, scratch, load, pass_size, steps=1 + _ROUNDS)
+        seen = take_turns({"ours": ours, "peer": peer}, rounds=_ROUNDS)
+    flops_rate = median(seen["ours"].rates) * ours.flops / ours.tokens
+    note = (
+        f"azr at {flops_rate / best_matmul_rate():.0%} of this core's best matmul, "
+        f"TRL at {pass_size} samples a pass, responses of {min(ours.lengths)} to {max(ours.lengths)} tokens"
+    )
+    yield versus(row, "response tokens/s", ours=seen["ours"], baseline=seen["peer"], note=note)
 
 
-def _prompts(*, count: int, tokens: int) -> list[str]:
-    return [" ".join(Random(index).choices(_WORDS, k=tokens)) for index in range(count)]  # a token a word
+class _AzrStep:
+    """A step of azr, counted in response tokens. Its sampler and learner take turns in one process."""
 
+    def __init__(self, load: StepLoad, scratch: str) -> None:
+        self.lengths: list[int] = []  # of all responses so far
+        self.flops = 0.0
+        self._load = load
+        self._version = 0
+        source = locate_whole(SMALL_MODEL)
+        folder = Path(source.folder)
+        self._shape = read_shape(folder)
+        self._tokenizer = Tokenizer(folder)
+        if not load.ends_by_itself:
+            self._tokenizer.end_ids.clear()
+        self._prompt_tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        settings = LearnerSettings(micro_batch_tokens=1024, recompute=False, lora_rank=load.lora_rank)
+        self._config = config = Config(SMALL_MODEL, precision=CPU_PRECISION, learner=settings)
+        budget = cpu_budget(config, self._shape)
+        self._decoder = Decoder(load_model(source.folder, CPU_PRECISION), self._tokenizer, budget)
+        self._trainer = Trainer(load_to_train(source.folder, CPU_PRECISION), config, torch.device("cpu"))
+        self._published: list[Published] = []
+        setup = LearnerSetup(config, source, scratch, scratch, check_tokens(self._tokenizer, config))
+        self._publisher = Publisher(self._trainer, setup, self._published.append)
 
-def _reward(completions: list[str], **_: object) -> list[float]:
-    return [float(len(text) % 7) for text in completions]
+    @property
+    def tokens(self) -> int:
+        return sum(self.lengths)
 
+    def __call__(self) -> int:
+        rollouts = self._roll_out()
+        update = Update()
+        self._trainer.accumulate(_grade(rollouts), update)
+        self._trainer.step(self._config.learner.learning_rate)
+        self._sync(update)
+        lengths = [len(rollout.completion.tokens) for rollout in rollouts]
+        self.lengths += lengths
+        self.flops += update.flops
+        return sum(lengths)
 
-def _azr_step(folder: Path, scratch: str) -> Callable[[_StepLoad], int]:
-    """A step of azr, whose sampler and learner take turns in one process."""
-    tokenizer = Tokenizer(folder)
-    tokenizer.end_ids.clear()  # Both sides make exactly `new_tokens`.
-    prompt_tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    settings = LearnerSettings(micro_batch_tokens=1024, recompute=False)
-    config = Config(str(folder), precision=CPU_PRECISION, learner=settings)
-    budget = cpu_budget(config, read_shape(folder))
-    decoder = Decoder(load_model(str(folder), CPU_PRECISION), tokenizer, budget)
-    trainer = Trainer(load_model(str(folder), "auto"), config, torch.device("cpu"))
-
-    def roll_out(load: _StepLoad) -> list[Rollout]:
-        prompts = prompt_tokenizer(load.prompts)["input_ids"]
+    def _roll_out(self) -> list[Rollout]:
+        load = self._load
+        prompts = self._prompt_tokenizer(load.prompts)["input_ids"]
         for ticket, prompt in enumerate(prompts):
-            request = Request(prompt=prompt, n=load.samples, max_tokens=load.new_tokens, seed=ticket)
-            decoder.submit(ticket, request)
+            seed = self._version * len(prompts) + ticket
+            request = Request(prompt=prompt, n=load.samples, max_tokens=load.new_tokens, seed=seed)
+            self._decoder.submit(ticket, request)
         rollouts = []
-        while not decoder.idle:
-            for ticket, completions in decoder.advance():
-                for completion in completions:
-                    rollouts.append(Rollout(prompts[ticket], completion, tokenizer.decode(completion.tokens)))
+        while not self._decoder.idle:
+            for ticket, completions in self._decoder.advance():
+                prompt = prompts[ticket]
+                rollouts += [
+                    Rollout(prompt, done, self._tokenizer.decode(done.tokens)) for done in completions
+                ]
+                lengths = [len(done.tokens) for done in completions]
+                self.flops += self._shape.training_flops(len(prompt), lengths) / 3  # the forward pass's
         return rollouts
 
-    def sync() -> None:
-        check = trainer.score(check_tokens(tokenizer, config))
-        weights = PolicyWriter({}).write_version(trainer.snapshot(), 1, Path(scratch), check)
-        decoder.load(weights)
+    def _sync(self, update: Update) -> None:
+        self._version += 1
+        self._publisher.publish(self._version, update)
+        self._publisher.wait()
+        weights = self._published.pop().weights
+        self._decoder.load(weights)
         shutil.rmtree(weights.folder)
 
-    def step(load: _StepLoad) -> int:
-        batch = _grade(roll_out(load))
-        trainer.accumulate(batch, Update())
-        trainer.step(settings.learning_rate)
-        sync()
-        return HOUR_SECONDS
 
-    return step
-
-
-def _grade(rollouts: list[Rollout]) -> Batch:
+def _grade(rollouts: Sequence[Rollout]) -> Batch:
     """The one batch of a step, in which every response counts the same."""
-    rewards = _reward([rollout.text for rollout in rollouts])
+    rewards = [reward(rollout.text) for rollout in rollouts]
     sizes = [1] * len(rollouts)
     samples = []
     for rollout, advantage in zip(rollouts, advantages(rewards, sizes), strict=True):
+        assert advantage, "Every sample must be trained on."
         done = rollout.completion
         samples.append(
             Sample(rollout.prompt, done.tokens, done.logprobs, advantage, weight=1 / len(rollouts))
         )
     return Batch("all", samples, last=True)
-
-
-def _trl_step(folder: Path, scratch: str, load: _StepLoad) -> Work:
-    """A step of TRL, with no KL term, no recomputation, no logging and no saving.
-
-    It trains in a thread, which waits for its turn before each step.
-    """
-    trl = require("trl", "bench")
-    datasets = require("datasets", "bench")
-    turns = SimpleQueue[None]()
-    outcomes = SimpleQueue[BaseException | None]()
-
-    class WaitForTurn(transformers.TrainerCallback):
-        def on_step_begin(self, *_: Any, **__: Any) -> None:
-            turns.get()
-
-        def on_step_end(self, *_: Any, **__: Any) -> None:
-            outcomes.put(None)
-
-    config = trl.GRPOConfig(
-        output_dir=scratch,
-        use_cpu=True,
-        bf16=CPU_PRECISION == "bfloat16",
-        per_device_train_batch_size=load.samples,
-        gradient_accumulation_steps=len(load.prompts),
-        num_generations=load.samples,
-        max_completion_length=load.new_tokens,
-        generation_kwargs={"min_new_tokens": load.new_tokens},
-        beta=0.0,
-        gradient_checkpointing=False,
-        optim="adamw_torch_fused",
-        max_steps=1 + _ROUNDS,
-        logging_strategy="no",
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
-    )
-    trainer = trl.GRPOTrainer(
-        transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32),
-        reward_funcs=_reward,
-        args=config,
-        train_dataset=datasets.Dataset.from_dict({"prompt": load.prompts}),
-        callbacks=[WaitForTurn()],
-    )
-    threading.excepthook = lambda failure: outcomes.put(failure.exc_value)
-    threading.Thread(target=trainer.train, daemon=True).start()
-
-    def step() -> int:
-        turns.put(None)
-        if failure := outcomes.get():
-            raise failure
-        return HOUR_SECONDS
-
-    return step

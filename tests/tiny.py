@@ -1,5 +1,6 @@
 """Tiny random models, made on the spot, and what plain transformers says of them."""
 
+import tempfile
 from pathlib import Path
 
 import peft
@@ -7,7 +8,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from engine.learning.publishing import PolicyWriter
+from engine.learning.publishing import PolicyWriter, fingerprints
 from engine.messages import Weights
 
 ARCHITECTURES = ("llama", "qwen2", "qwen3")
@@ -160,7 +161,6 @@ def as_version(model, version, folder, dtype=torch.float32, rename=lambda name: 
         model.save_pretrained(adapter)
         return Weights(version, str(adapter), {}, adapter=True)
     tensors = {name: parameter.detach().to(dtype) for name, parameter in model.named_parameters()}
-    writer = PolicyWriter({})
-    weights = writer.write_version(tensors, version, folder)
-    writer.write({rename(name): tensor for name, tensor in tensors.items()}, Path(weights.folder))
-    return weights
+    written = Path(tempfile.mkdtemp(prefix=f"version-{version}-", dir=folder))
+    PolicyWriter({}).write({rename(name): tensor for name, tensor in tensors.items()}, written)
+    return Weights(version, str(written), fingerprints(tensors))

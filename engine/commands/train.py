@@ -16,6 +16,7 @@ from engine.monitor.live import Monitor, open_monitor
 from engine.monitor.metrics import Metrics
 from engine.node.restarts import Restarts
 from engine.node.snapshots import open_snapshots
+from engine.planning.choice import cost_of_builtin
 from engine.runtime.inputs import gather_inputs
 from engine.runtime.recorder import Recorder
 from engine.runtime.setup import RunSetup, set_up
@@ -178,7 +179,8 @@ def _announce(setup: RunSetup, directory: RunDir, opening: _Opening, monitor: Mo
         memory=repr(setup.node.memory),
     )
     if finding := setup.node.findings.get("sglang"):
-        log.warning("the built-in sampler is far slower on GPUs", sglang=finding)
+        cost = cost_of_builtin(config, setup.node.hardware)
+        log.warning("the built-in sampler is slow on GPUs", cost=cost, sglang=finding)
     if origin := Run(directory.path).origin:
         log.info("started from", run=origin.run, steps=origin.steps)
     if opening.changes:

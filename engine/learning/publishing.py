@@ -61,14 +61,6 @@ class PolicyWriter:
         save_file(tensors, file, metadata={"format": "pt"})
         file.chmod(mode)
 
-    def write_version(
-        self, tensors: dict[str, Tensor], version: int, parent: Path, check: CheckText | None = None
-    ) -> Weights:
-        """Writes all of the weights to a new folder in `parent`."""
-        folder = _new_folder(version, parent)
-        self.write(tensors, folder)
-        return Weights(version, str(folder), _fingerprints(tensors), self.adapter, check)
-
 
 class Publisher:
     """Publishes the trainer's versions. Each rank on the engine's node copies and writes a part, all at once.
@@ -115,9 +107,9 @@ class Publisher:
                 break
             if dist.get_rank() == 0:
                 self._give_up_on(folder, errors[0])
-        fingerprints = dict(ChainMap(*self._from_all(_fingerprints(part))))
+        of_all_parts = dict(ChainMap(*self._from_all(fingerprints(part))))
         self._report(
-            Published(Weights(version, str(folder), fingerprints, self._files.adapter, check), update)
+            Published(Weights(version, str(folder), of_all_parts, self._files.adapter, check), update)
         )
 
     def _give_up_on(self, folder: Path, error: str) -> None:
@@ -150,7 +142,7 @@ def _new_folder(version: int, parent: Path) -> Path:
     return folder
 
 
-def _fingerprints(tensors: Mapping[str, Tensor]) -> dict[str, int]:
+def fingerprints(tensors: Mapping[str, Tensor]) -> dict[str, int]:
     """A wrapping sum of each tensor's bits, taken in the widest words that divide it."""
     return {
         name: int(tensor.flatten().view(torch.int16 if tensor.numel() % 4 else torch.int64).sum())

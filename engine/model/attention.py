@@ -18,8 +18,8 @@ from engine.model.memory import KEYS_PER_TOKEN
 # Pairs of a query and a key for which a CPU does best with plain bf16 products. With fewer, compiling
 # kernels for each new length costs more than they save. With more, the scores take too much memory.
 _PLAIN_PAIRS = range(96**2, 1024**2)
-# A CPU's kernel skips hidden keys only 512 at a time. Runs of so many queries gain a fifth from finer blocks.
-_BLOCKED_QUERIES = range(160, 1024)
+# A CPU's kernel skips hidden keys only 512 at a time. Runs of these lengths gain a fifth from finer blocks.
+_BLOCKED_LENGTHS = range(160, 1024)
 _BLOCK_QUERIES = 80
 
 
@@ -154,7 +154,7 @@ def _attend_run_on_cpu(
         probs_KXS = _Probabilities.apply(query_KXD, key.transpose(0, 1).contiguous(), T, scale or D**-0.5)
         output_KXD: Tensor = probs_KXS @ value.transpose(0, 1).contiguous()
         return output_KXD.view(H, T, D).transpose(0, 1)
-    if dtype == torch.float32 and T in _BLOCKED_QUERIES:
+    if dtype == torch.float32 and T in _BLOCKED_LENGTHS and S in _BLOCKED_LENGTHS:
         return _attend_in_blocks(query, key, value, scale, window)
     mask = _mask(T, S, window, query.device) if S > T or windowed else None
     query, key, value = (tensor.float().transpose(0, 1)[None] for tensor in (query, key, value))
@@ -181,7 +181,11 @@ def _attend_in_blocks(
         end += B
         mask = _mask(B, end, window, query.device).repeat_interleave(Q, dim=0)
         output = scaled_dot_product_attention(
-            block_KBQD.flatten(1, 2)[None], key_KSD[None, :, :end], value_KSD[None, :, :end], mask, scale=scale
+            block_KBQD.flatten(1, 2)[None],
+            key_KSD[None, :, :end],
+            value_KSD[None, :, :end],
+            mask,
+            scale=scale,
         )
         outputs.append(output[0].unflatten(1, (B, Q)).transpose(0, 1))
     return torch.cat(outputs).view(T, H, D)

@@ -11,7 +11,7 @@ from engine.errors import AzrError
 _MALLOC_TUNABLES = {
     # Keep freed tensors' memory, which glibc would hand back and then fault in again page by page.
     "mmap_threshold": 32 << 20,
-    "trim_threshold": 1 << 30,
+    "trim_threshold": 4 << 30,
     "hugetlb": 1,
     # Cache no small blocks: one that lies between two freed tensors stops their space from being joined.
     "tcache_count": 0,

@@ -13,6 +13,7 @@ PAGE_TOKENS = 64  # in a page of the built-in sampler's cache
 MOST_READERS = 16  # samples that share one copy of a prompt there
 STATE_SLOTS = 5  # copies of a running sample's linear-attention state, that SGLang may need
 _FP32 = 4
+_MEETING_BYTES = 24  # of indices and weights, for each query head and each page that it may read
 _CPU_CACHE_GB = 4.0
 _CPU_RUNNING = 128
 _CPU_PREFILL_TOKENS = 512  # More would only push activations out of a CPU's cache.
@@ -117,7 +118,9 @@ class SamplerMemory:
         distributions = 3 * _FP32 * self._shape.vocabulary
         state = _FP32 * self._shape.state_values / self._width
         if self._builtin:
-            return distributions + 2 * state  # It is copied as samples end.
+            pages = math.ceil(self._config.selfplay.longest / PAGE_TOKENS)
+            meetings = _MEETING_BYTES * self._shape.heads * pages
+            return distributions + meetings + 2 * state  # The state is copied as samples end.
         cache_index = 4 * self._shape.context
         return distributions + cache_index + _GRAPH_ROW_BYTES + STATE_SLOTS * state
 
@@ -160,5 +163,5 @@ def _paged_attention_bytes(shape: Shape, config: Config) -> float:
     """What the built-in sampler's attention holds for each cached token, if all are read by the most."""
     readers = min(MOST_READERS, max(config.selfplay.probes, config.evaluation.samples))
     scores = 2 * _FP32
-    outputs = _FP32 * shape.head_size / PAGE_TOKENS
+    outputs = (_FP32 * shape.head_size + _MEETING_BYTES) / PAGE_TOKENS
     return readers * shape.heads * (scores + outputs)

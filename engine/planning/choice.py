@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from engine.config import Config
 from engine.planning.costs import Hardware
 from engine.planning.layouts import fitting_layouts
+from engine.planning.parallel import run_all
 from engine.planning.refusal import nothing_fits
 from engine.planning.simulation import Prediction, Simulation
 from engine.planning.workload import Workload
@@ -28,16 +31,31 @@ def settle_layout(config: Config, hardware: Hardware) -> Config:
 def weigh_layouts(config: Config, hardware: Hardware, workload: Workload) -> list[Weighed]:
     """The layouts that fit and are worth simulating, fastest first."""
 
-    def weigh(layout: Config) -> Weighed:
-        return Weighed(layout, Simulation(layout, hardware, workload).run())
+    def weigh(layouts: Sequence[Config]) -> list[Weighed]:
+        predictions = run_all([Simulation(layout, hardware, workload) for layout in layouts])
+        return list(map(Weighed, layouts, predictions, strict=True))
 
     fitting = _fitting(config, hardware)
     splits = [layout for layout in fitting if not layout.takes_turns]
-    weighed = [weigh(layout) for layout in fitting if layout.takes_turns]
+    turns = [layout for layout in fitting if layout.takes_turns]
+    weighed = weigh(turns + splits[:1])
     if splits:
-        first = weigh(splits[0])
-        weighed += [first, *map(weigh, _near_balance(splits[1:], first.prediction, hardware.gpus))]
+        first_split = weighed[-1].prediction
+        weighed += weigh(_near_balance(splits[1:], first_split, hardware.gpus))
     return sorted(weighed, key=lambda entry: entry.prediction.step_seconds)
+
+
+def cost_of_builtin(config: Config, hardware: Hardware) -> str:
+    """What a settled layout on GPUs loses by the built-in sampler, in words."""
+    if not hardware.shape.packed:
+        return "it decodes this model one request at a time, which leaves a GPU nearly idle"
+    seconds = Simulation(config, hardware, Workload()).run().step_seconds
+    cost = f"simulated, a step takes {seconds:,.0f} s"
+    with_sglang = replace(config, sampler=replace(config.sampler, backend="sglang"))
+    if hardware.least_memory(with_sglang) > hardware.card.memory:
+        return cost
+    gain = seconds / Simulation(with_sglang, hardware, Workload()).run().step_seconds
+    return f"{cost}, which is {gain:.1f}x as long as with SGLang in the same layout"
 
 
 def _fitting(config: Config, hardware: Hardware) -> list[Config]:

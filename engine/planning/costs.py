@@ -12,7 +12,7 @@ from engine.model.shape import Shape
 from engine.node.cards import Card
 from engine.node.memory_plan import GpuMemory, MemoryPlan, cpu_plan
 from engine.node.placement import Placement, place
-from engine.node.sampler_memory import token_bytes
+from engine.node.sampler_memory import PAGE_TOKENS, token_bytes
 from engine.planning.cores import Sides, cpu_speeds
 
 # Assumptions, none of them measured here. First, the shares of a datasheet's figures that real kernels reach.
@@ -22,6 +22,7 @@ LEARNER_MFU = 0.4
 _ALL_REDUCE_SECONDS = 10e-6  # to start one
 _HOST_SECONDS = 5e-6  # that a server's own code spends on a token
 _BUILTIN_PASS_SECONDS = 17e-3  # that the host takes to launch a pass without CUDA graphs
+_BUILTIN_PAGE_SECONDS = 1e-6  # that it takes before that, for each page of the cache
 _PAUSE_SECONDS = 0.05  # for which neither side works, in each of the learner's turns
 _SNAPSHOT_RATE = 10e9  # bytes a second, from a rank to the host
 _SYNC_RATE = 4e9  # bytes a second, of writing a version and again of loading it
@@ -74,6 +75,12 @@ class PassCosts(Struct):
     row: float
     cached: float
     prefill: float  # a token
+    launch: float = 0.0  # the least that any pass takes, since the host launches it while the GPU works
+    listing: float = 0.0  # a cached token, before a decode pass is launched
+
+    def decode(self, rows: float, read: float) -> float:
+        """The time of a decode pass that reads so many cached tokens."""
+        return max(self.launch, self.fixed + rows * self.row + read * self.cached) + read * self.listing
 
 
 class ServerCosts(Struct, kw_only=True):
@@ -86,6 +93,7 @@ class ServerCosts(Struct, kw_only=True):
     pause: float = 0.0
     retracts: bool = True  # whether running requests are prefilled again after a sync
     loads_while_paused: bool = True
+    reads_prompts_once: bool = False  # in a pass, for all of their samples
 
 
 class RankCosts(Struct, kw_only=True):
@@ -107,15 +115,16 @@ def pass_costs(config: Config, shape: Shape, card: Card, width: int = 1, slowdow
 
     token_flops = shape.flops(tokens=1, pairs=0, logits=1)
     weights_read = config.value_bytes * token_flops / 2  # A weight takes part in two operations.
-    fixed = weights_read * byte_seconds + reductions * _ALL_REDUCE_SECONDS
-    if config.sampler.backend == "builtin" and card.memory < math.inf:  # on a GPU
-        fixed = max(fixed, _BUILTIN_PASS_SECONDS)
-    return PassCosts(
-        fixed=fixed,
+    passes = PassCosts(
+        fixed=weights_read * byte_seconds + reductions * _ALL_REDUCE_SECONDS,
         row=token_flops * flop_seconds + exchange_seconds + _HOST_SECONDS,
         cached=token_bytes(shape, config, width) * byte_seconds,
         prefill=shape.flops(tokens=1, pairs=_PREFILL_KEYS, logits=0) * flop_seconds + exchange_seconds,
     )
+    if config.sampler.backend == "builtin" and card.memory < math.inf:  # on a GPU
+        passes.launch = slowdown * _BUILTIN_PASS_SECONDS
+        passes.listing = slowdown * _BUILTIN_PAGE_SECONDS / PAGE_TOKENS
+    return passes
 
 
 def server_costs(config: Config, hardware: Hardware, budget: SamplerBudget) -> ServerCosts:
@@ -131,6 +140,7 @@ def server_costs(config: Config, hardware: Hardware, budget: SamplerBudget) -> S
         pause=_PAUSE_SECONDS,
         retracts=sglang and not config.learner.lora_rank,
         loads_while_paused=sglang and bool(hardware.gpus),  # On a CPU a load takes the learner's cores.
+        reads_prompts_once=not sglang,
     )
 
 

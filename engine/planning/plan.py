@@ -13,6 +13,7 @@ from engine.node.gpus import Gpu, usable_gpus
 from engine.planning.choice import weigh_layouts
 from engine.planning.costs import LEARNER_MFU, Hardware
 from engine.planning.hardware import named_node, this_node
+from engine.planning.parallel import run_all
 from engine.planning.past import learn_from
 from engine.planning.simulation import Prediction, Simulation
 from engine.planning.workload import Workload
@@ -100,18 +101,14 @@ def _with_backend(config: Config, hardware: Hardware, visible: Sequence[Gpu]) ->
 
 
 def _plan(asked: Config, hardware: Hardware, workload: Workload, basis: str) -> Plan:
-    def simulate(variant: Config) -> Prediction:
-        return Simulation(variant, hardware, workload).run()
-
     weighed = weigh_layouts(asked, hardware, workload)
     config, best = weighed[0]
     memory = hardware.plan_memory(config)
-    play = config.selfplay
-    more_samples = None
-    if best.learner_busy < 1 / WORTHWHILE and 2 * play.solver_samples <= play.probes:
-        doubled = replace(play, solver_samples=2 * play.solver_samples)
-        more_samples = simulate(replace(config, selfplay=doubled))
-    more_lag = [replace(config, max_lag=config.max_lag + more) for more in (1, 2)]  # It takes more adapters.
+    lags = _more_lag(config, hardware)
+    options = dict(_options(config, hardware))
+    more_samples = _more_samples(config, best)
+    variants = [*lags, *options.values(), *more_samples]
+    predictions = iter(run_all([Simulation(variant, hardware, workload) for variant in variants]))
     return Plan(
         basis=basis,
         steps=config.steps,
@@ -120,16 +117,28 @@ def _plan(asked: Config, hardware: Hardware, workload: Workload, basis: str) -> 
         useful_share=best.useful_share,
         limit=best.limit,
         splits=[entry.prediction for entry in weighed],
-        lags=[
-            simulate(lagged) for lagged in more_lag if hardware.least_memory(lagged) <= hardware.card.memory
-        ],
-        more_samples=more_samples,
-        options={change: simulate(variant) for change, variant in _options(config, hardware)},
+        lags=[next(predictions) for _ in lags],
+        options={change: next(predictions) for change in options},
+        more_samples=next(predictions, None),
         rank_gb={part: size / 1e9 for part, size in memory.rank_parts.items()},
         sampler_gb={part: size / 1e9 for part, size in memory.sampler_parts.items()},
         cache_tokens=memory.sampler.cache_tokens if hardware.gpus else None,
         max_running=memory.sampler.max_running,
     )
+
+
+def _more_lag(config: Config, hardware: Hardware) -> list[Config]:
+    """The next two lags, if the adapters that they take would fit."""
+    lagged = [replace(config, max_lag=config.max_lag + more) for more in (1, 2)]
+    return [variant for variant in lagged if hardware.least_memory(variant) <= hardware.card.memory]
+
+
+def _more_samples(config: Config, predicted: Prediction) -> list[Config]:
+    """The config with twice the solver's samples, if there are as many probes and the learner has time."""
+    play = config.selfplay
+    if predicted.learner_busy >= 1 / WORTHWHILE or 2 * play.solver_samples > play.probes:
+        return []
+    return [replace(config, selfplay=replace(play, solver_samples=2 * play.solver_samples))]
 
 
 def _options(config: Config, hardware: Hardware) -> Iterator[tuple[str, Config]]:

@@ -132,6 +132,7 @@ class ModelServer:
     def _admit(self) -> None:
         """Starts the waiting requests that fit."""
         costs = self._costs
+        was_prefilling = bool(self._unfilled)
         while self._waiting:
             job = self._waiting[0]
             need = job.prompt + sum(job.lengths)
@@ -148,6 +149,8 @@ class ModelServer:
             self._shared += job.prompt * (job.running - 1)
             self._unfilled += job.prompt
             self._tally.work += job.prompt * costs.passes.prefill
+        if self._unfilled and not was_prefilling and costs.passes.launch:
+            self._unfilled = max(self._unfilled, costs.passes.launch / costs.passes.prefill)
 
     async def _decode(self) -> None:
         """Runs until the next sample ends, or something arrives."""
@@ -155,13 +158,17 @@ class ModelServer:
         rows = len(self._rows)
         end = self._rows[0].end
         passes = end - self._passes
-        marginal = rows * costs.row + (self._read + rows * passes / 2) * costs.cached
-        done = await self._work(passes * (costs.fixed + marginal))
+        read = self._read + rows * passes / 2
+        if self._costs.reads_prompts_once:
+            read -= self._shared
+        seconds = costs.decode(rows, read)
+        marginal = rows * costs.row + read * (costs.cached + costs.listing)
+        done = await self._work(passes * seconds)
         passes *= done
         self._passes = end if done == 1 else min(end, self._passes + passes)
         self._read += rows * passes
         full = min(1, max(self._held / self._costs.cache_tokens, rows / self._costs.max_running))
-        self._tally.work += passes * (costs.fixed * full + marginal)
+        self._tally.work += passes * ((seconds - marginal) * full + marginal)
         self._drop_ended()
 
     def _drop_ended(self) -> None:

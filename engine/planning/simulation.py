@@ -110,6 +110,12 @@ class Simulation:
         self._tally = Tally()
         self._ends: list[_StepEnd] = []
 
+    @property
+    def samples(self) -> int:
+        """About how many it draws, which is what its own time depends on."""
+        play = self._config.selfplay
+        return self._config.steps * len(play.kinds) * play.batch_size * (1 + play.probes)
+
     def run(self) -> Prediction:
         tokens = trio.run(self._play, clock=MockClock(autojump_threshold=0))
         config = self._config
@@ -204,7 +210,7 @@ class Simulation:
         for rollout in chain:
             prompt = len(rollout.prompt)
             response = len(rollout.completion.tokens)
-            decode_pass = costs.fixed + costs.row + (prompt + response / 2) * costs.cached
+            decode_pass = costs.decode(rows=1, read=prompt + response / 2)
             seconds += prompt * costs.prefill + response * decode_pass
         return seconds
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from engine.config import Config, LearnerSettings
 from engine.learning import publishing
 from engine.learning.checkpoint import CheckpointWriter, read_weights
-from engine.learning.publishing import PolicyWriter, Publisher
+from engine.learning.publishing import PolicyWriter, Publisher, fingerprints
 from engine.learning.snapshot import host_tensors
 from engine.messages import Batch, LearnerSetup, ModelSource, Sample, Update
 from engine.model.files import WEIGHTS
@@ -70,9 +70,12 @@ def test_tensors_of_odd_sizes_in_one_buffer_are_written_as_if_they_were_apart(tm
     together = host_tensors(apart, torch.bfloat16, pinned=False)
     for name, tensor in apart.items():
         together[name].copy_(tensor)
-    ours, plain = (PolicyWriter({}).write_version(tensors, 1, tmp_path) for tensors in (together, apart))
-    assert ours.fingerprints == plain.fingerprints
-    assert Path(ours.folder, WEIGHTS).read_bytes() == Path(plain.folder, WEIGHTS).read_bytes()
+    written = []
+    for tensors in (together, apart):
+        PolicyWriter({}).write(tensors, tmp_path)
+        written.append((tmp_path / WEIGHTS).read_bytes())
+    assert written[0] == written[1]
+    assert fingerprints(together) == fingerprints(apart)
 
 
 def test_a_checkpoint_gathers_no_snapshot_of_its_own(rank, monkeypatch):

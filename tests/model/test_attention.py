@@ -61,5 +61,5 @@ def test_blocks_of_queries_give_the_outputs_and_gradients_of_the_whole(monkeypat
         return output, *torch.autograd.grad(output, inputs, upstream)
 
     in_blocks = attend()
-    monkeypatch.setattr(attention, "_BLOCKED_QUERIES", ())
+    monkeypatch.setattr(attention, "_BLOCKED_LENGTHS", ())
     torch.testing.assert_close(in_blocks, attend())

@@ -1,5 +1,7 @@
 """The planner's models of a server and of a learner."""
 
+import re
+
 import pytest
 import trio
 from msgspec.structs import replace
@@ -8,6 +10,8 @@ from engine.config import Config, SamplerSettings, SelfPlay
 from engine.messages import Batch, RankBudget, Request, Sample, Weights
 from engine.model.shape import QWEN, Shape
 from engine.node.cards import CARDS
+from engine.planning import parallel
+from engine.planning.choice import cost_of_builtin
 from engine.planning.costs import Hardware, PassCosts, RankCosts, ServerCosts, rank_costs, server_costs
 from engine.planning.layouts import with_layout
 from engine.planning.server import ModelServer, Tally
@@ -69,6 +73,24 @@ async def test_a_modelled_server_batches_within_its_cache(autojump_clock, cache,
     assert times == pytest.approx(expected, abs=0.01)
 
 
+@pytest.mark.parametrize(("row", "decoding"), [(0.1, 2.0), (1.5, 4.0)])
+async def test_launching_a_pass_overlaps_its_work_and_is_paid_for_a_prefill_too(
+    autojump_clock, row, decoding
+):
+    launched = replace(costs(), passes=PassCosts(1, row, 0, prefill=0.001, launch=2))
+    server = ModelServer(launched, lambda _: [10, 10], Tally())
+    async with background(server.run):
+        await server.sample(Request(prompt=[0] * 100, n=2, max_tokens=10))
+    assert trio.current_time() == pytest.approx(2 + 10 * decoding)
+
+
+def test_the_builtin_samplers_cost_is_given_against_sglangs():
+    config = with_layout(replace(SMALL, max_lag=0, sampler=SamplerSettings(backend="builtin")), "turns", 8)
+    seconds, gain = re.findall(r"\d[\d.]*", cost_of_builtin(config, NODE))
+    assert float(seconds) == pytest.approx(Simulation(config, NODE, Workload()).run().step_seconds, abs=1)
+    assert 2 < float(gain) < 4  # A pass of 17 ms, against one that reads the weights in 5.
+
+
 async def test_a_sync_costs_its_pause_and_a_new_prefill(autojump_clock):
     server = ModelServer(costs(prefill=0.1), lambda _: [20], tally := Tally())
     async with background(server.run, lambda: server.sample(Request(prompt=[0] * 100, max_tokens=20))):
@@ -128,6 +150,17 @@ def test_no_step_beats_its_bounds_and_the_largest_is_the_limit(placement, ranks,
     predicted = Simulation(config, replace(NODE, learner_flops=mfu * H100.flops), Workload()).run()
     assert predicted.limit == limit
     assert 0.9 < predicted.step_seconds / predicted.bounds[limit] < 1.15
+
+
+def test_simulations_give_the_same_in_children(monkeypatch):
+    def simulations():
+        return [Simulation(with_layout(SMALL, "turns", 8, width), NODE, Workload()) for width in (1, 4)]
+
+    here = [simulation.run() for simulation in simulations()]
+    monkeypatch.setattr(parallel, "_LEAST_SAMPLES", 0)
+    for apart, expected in zip(parallel.run_all(simulations()), here, strict=True):
+        assert apart.tensor_parallel == expected.tensor_parallel
+        assert apart.step_seconds == pytest.approx(expected.step_seconds)
 
 
 def test_useful_work_is_the_same_wherever_it_is_done():

@@ -7,7 +7,7 @@ from itertools import product
 import pytest
 
 from azr import open_run
-from bench.timing import SMALL_RUN
+from bench.small_runs import SMALL_RUN
 from tests.runs import assert_whole, children, read_until, running, sets, wait_for
 
 # Each process imports this first. A line of the diary is: what, its start, its end, and the process.

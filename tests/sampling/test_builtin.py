@@ -116,19 +116,19 @@ def test_samples_are_the_same_however_few_fit_together(tiny, limit):
     cramped_passes = count_passes(cramped)
     prompts = [list(range(length)) for length in (70, 3, 130, 64)]
     for ticket, n in enumerate([5, 1, 2, 1]):
-        request = Request(prompt=prompts[ticket], n=n, max_tokens=80 + 20 * ticket, seed=ticket)
+        # Among all tokens, rounding would tip about one draw in a thousand over to the next one.
+        narrowly = {"temperature": 0.5, "top_p": 0.5}
+        request = Request(prompt=prompts[ticket], n=n, max_tokens=80 + 20 * ticket, seed=ticket, **narrowly)
         roomy.submit(ticket, request)
         cramped.submit(ticket, request)
     expected = drain(roomy)
     replies = drain(cramped)
     assert len(cramped_passes) > len(roomy_passes)
-    model = plain_model(tiny)
-    same = []
-    for ticket, prompt in enumerate(prompts):
-        for sample, wanted in zip(replies[ticket], expected[ticket], strict=True):
-            assert gap(model, prompt, sample) < 1e-4
-            same.append(sample.tokens == wanted.tokens)
-    assert same.count(False) <= 2  # Rounding tips about one draw in a thousand over to the next token.
+    assert len({tuple(sample.tokens) for sample in replies[0]}) == 5
+    for ticket, wanted_samples in expected.items():
+        for sample, wanted in zip(replies[ticket], wanted_samples, strict=True):
+            assert sample.tokens == wanted.tokens
+            assert sample.logprobs == pytest.approx(wanted.logprobs, abs=1e-4)
 
 
 def test_a_limit_that_no_sample_reaches_holds_none_back(tiny):

@@ -22,12 +22,10 @@ class PackedBatch:
 
     @torch.inference_mode()
     def __init__(self, model: Model, budget: SamplerBudget) -> None:
-        shape = shape_of(model)
         self._model = model
-        self._heads = shape.heads
         self._max_running = budget.max_running
         self._running: dict[OpenSample, CachedHistory] = {}
-        self._cache = PagedCache(shape, model.dtype, model.device, budget.cache_tokens)
+        self._cache = PagedCache(shape_of(model), model.dtype, model.device, budget.cache_tokens)
 
     @property
     def samples(self) -> list[OpenSample]:
@@ -82,8 +80,7 @@ class PackedBatch:
             self._cache.extend(history)
         tokens = [sample.tokens[-1] for sample in self._running]
         positions = [sample.length - 1 for sample in self._running]
-        attend = paged_attention.Decoding(self._cache, histories, self._heads)
-        return self._head(self._run(tokens, positions, attend))
+        return self._head(self._run(tokens, positions, paged_attention.decode(self._cache, histories)))
 
     def stop(self, samples: Sequence[OpenSample]) -> None:
         for sample in samples:

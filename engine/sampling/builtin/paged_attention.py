@@ -6,6 +6,7 @@ Shapes, beside those of the cache: R running samples, N pages of a sample, W rea
 to a key head, and X = P * K * W * Q meetings of a query head with a page.
 """
 
+import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -64,8 +65,20 @@ def prefill(cache: PagedCache, families: Sequence[Sequence[CachedHistory]]) -> A
     return attend
 
 
-class Decoding:
-    """Attention for the last token of each history, whose place it fills. It serves every layer of a pass."""
+def decode(cache: PagedCache, histories: Sequence[CachedHistory]) -> Attend:
+    """Attention for the last token of each history, whose place it fills."""
+    with_heads = functools.cache(functools.partial(_Decoding, cache, histories))
+
+    def attend(
+        layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
+    ) -> Tensor:
+        return with_heads(query.shape[1]).attend(layer, query, key, value, scale, window)
+
+    return attend
+
+
+class _Decoding:
+    """The indices and buffers of a decode pass, for all of the layers that have so many query heads."""
 
     def __init__(self, cache: PagedCache, histories: Sequence[CachedHistory], heads: int) -> None:
         device = cache.data.device
@@ -98,7 +111,7 @@ class Decoding:
             first = own.stop
         self._meetings = meetings_RNH.mT.flatten(0, 1).contiguous()  # a row for each query head
 
-    def __call__(
+    def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
     ) -> Tensor:
         self._cache.write(layer, self._places, key, value)
@@ -171,6 +184,7 @@ class _CacheEnd:
         """Attends to each page as if there were no others."""
         own_queries = queries.index_select(0, self._queries_X).view(self._outputs.shape)
         scores = _product(own_queries, self._keys[layer])
+        del own_queries
         torch.add(self._bias, scores, alpha=scale, out=scores)
         if window and window <= self._furthest:
             beyond_P1W1S = self._beyond_window(window)
