@@ -29,7 +29,7 @@ device = "cpu"
 kinds = ["bench.trl_kind:RECITAL"]
 style = "compact"
 propose = false
-seed_file = "tasks.jsonl"
+seed_file = "{folder}/tasks.jsonl"
 batch_size = {prompts}
 probes = {samples}
 solver_samples = {samples}
@@ -74,7 +74,7 @@ def _write_config(folder: Path) -> Path:
     (folder / "tasks.jsonl").write_text("\n".join(map(json.dumps, tasks)))
     config = folder / "config.toml"
     sizes = {"prompts": len(_LOAD.prompts), "samples": _LOAD.samples, "new_tokens": _LOAD.new_tokens}
-    config.write_text(_CONFIG.format(model=SMALL_MODEL, steps=_STEPS, **sizes))
+    config.write_text(_CONFIG.format(model=SMALL_MODEL, folder=folder, steps=_STEPS, **sizes))
     return config
 
 

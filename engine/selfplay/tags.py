@@ -10,7 +10,8 @@ _NEXT_QUESTION = re.compile(r"(?:^|</answer>)[ \t]*+User:", re.MULTILINE)
 
 def own_turn(response: str) -> str:
     """The response, less any turns that it invents after its own."""
-    response = _NEXT_REPLY.split(response, maxsplit=1)[0]
+    if "Assistant:" in response:  # The pattern alone takes a hundred times as long to find nothing.
+        response = _NEXT_REPLY.split(response, maxsplit=1)[0]
     thought_end = max(0, response.find("</think>"))
     answer_end = response.find("</answer>", thought_end)
     question = _NEXT_QUESTION.search(response, answer_end) if answer_end >= 0 else None

@@ -121,15 +121,20 @@ class PagedCache:
             yield self._shared[::-1], self.data[:, :, -len(self._shared) :]
 
     def places(self, pages_T: np.ndarray, columns_T: np.ndarray) -> Tensor:
-        """Where in any layer the key heads and value heads of these tokens lie, for `write`."""
+        """Where these tokens lie in any layer: by token, key or value, and head."""
         halves, _, key_heads, _ = sizes = self.data.shape[1:-1]
         half, head = np.indices([halves, key_heads])
         places = np.ravel_multi_index((half, pages_T[:, None, None], head, columns_T[:, None, None]), sizes)
-        return torch.tensor(places.ravel(), device=self.data.device)
+        return torch.tensor(places, device=self.data.device)
 
-    def write(self, layer: int, places: Tensor, key_TKD: Tensor, value_TKD: Tensor) -> None:
+    def write(self, layer: int, places_T2K: Tensor, key_TKD: Tensor, value_TKD: Tensor) -> None:
         D = key_TKD.shape[-1]
-        self.data[layer].view(-1, D).index_copy_(0, places, torch.cat([key_TKD, value_TKD], 1).view(-1, D))
+        heads = torch.cat([key_TKD, value_TKD], dim=1).reshape(-1, D)
+        self.data[layer].view(-1, D).index_copy_(0, places_T2K.flatten(), heads)
+
+    def read(self, layer: int, places: Tensor) -> Tensor:
+        """A copy of what lies at each of the places."""
+        return torch.embedding(self.data[layer].flatten(0, -2), places)
 
     def _fill(self, passage: Passage, tokens: int) -> Passage:
         for start in range(0, tokens, PAGE_TOKENS):

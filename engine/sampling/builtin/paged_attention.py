@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag
+from torch.nn.functional import embedding_bag, scaled_dot_product_attention
 
 from engine.model.attention import Causal
 from engine.model.forward import Attend
@@ -21,6 +21,7 @@ from engine.sampling.builtin.cache import CachedHistory, Page, PagedCache, Passa
 
 # The score of a key that a query must not see. It is finite, since a window may hide a whole page.
 _HIDDEN = -1e30
+_FEW_PAGES = 8
 
 
 def prefill(cache: PagedCache, families: Sequence[Sequence[CachedHistory]]) -> Attend:
@@ -51,10 +52,7 @@ def prefill(cache: PagedCache, families: Sequence[Sequence[CachedHistory]]) -> A
     causal = Causal(
         queries, device, keys, None if keys == queries else torch.tensor(key_index, device=device)
     )
-    places = cache.places(
-        pages_T=np.concatenate([np.full(page.tokens, page.index) for page in pages]),
-        columns_T=np.concatenate([np.arange(page.tokens) for page in pages]),
-    )
+    places = _places_of(cache, pages)
 
     def attend(
         layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
@@ -67,6 +65,9 @@ def prefill(cache: PagedCache, families: Sequence[Sequence[CachedHistory]]) -> A
 
 def decode(cache: PagedCache, histories: Sequence[CachedHistory]) -> Attend:
     """Attention for the last token of each history, whose place it fills."""
+    pages = [page for passage in histories[0].passages for page in passage.pages]
+    if len(histories) == 1 and len(pages) <= _FEW_PAGES:
+        return _decode_alone(cache, pages)
     with_heads = functools.cache(functools.partial(_Decoding, cache, histories))
 
     def attend(
@@ -75,6 +76,34 @@ def decode(cache: PagedCache, histories: Sequence[CachedHistory]) -> Attend:
         return with_heads(query.shape[1]).attend(layer, query, key, value, scale, window)
 
     return attend
+
+
+def _decode_alone(cache: PagedCache, pages: Sequence[Page]) -> Attend:
+    """As `decode`, for one short history. Copying its keys takes fewer calls than reading them in place."""
+    places_T2K = _places_of(cache, pages)
+    last_places = places_T2K[-1:]
+    places_2KT = places_T2K.permute(1, 2, 0).contiguous()
+
+    def attend(
+        layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
+    ) -> Tensor:
+        cache.write(layer, last_places, key, value)
+        keys_1KTD, values_1KTD = cache.read(layer, places_2KT[..., -window:] if window else places_2KT).split(
+            1
+        )
+        _, K, D = key.shape
+        output = scaled_dot_product_attention(query.reshape(1, K, -1, D), keys_1KTD, values_1KTD, scale=scale)
+        return output.reshape(query.shape)
+
+    return attend
+
+
+def _places_of(cache: PagedCache, pages: Sequence[Page]) -> Tensor:
+    """The places of all of these pages' tokens, in order."""
+    return cache.places(
+        pages_T=np.concatenate([np.full(page.tokens, page.index) for page in pages]),
+        columns_T=np.concatenate([np.arange(page.tokens) for page in pages]),
+    )
 
 
 class _Decoding:
