@@ -82,7 +82,7 @@ async def _run_in_sandbox(box: sandbox.Sandbox, cases: list[_CruxCase]) -> int:
 def _run_in_bubblewrap(cases: list[_CruxCase], *, slots: int) -> int:
     """Runs each case in a new interpreter, which starts as quickly as it can: isolated, without `site`."""
     command = ["bwrap", "--unshare-all", "--die-with-parent", "--clearenv"]
-    for folder in ("/usr", "/lib", "/lib64", sys.base_prefix):
+    for folder in ("/usr", "/lib", "/lib64", str(Path(sys.base_prefix).resolve())):
         command += ["--ro-bind-try", folder, folder]
     command += [str(Path(sys.executable).resolve()), "-I", "-S", "-c"]
 
@@ -94,6 +94,8 @@ def _run_in_bubblewrap(cases: list[_CruxCase], *, slots: int) -> int:
             if case is _LOOP:
                 return
             raise
+        if done.returncode:
+            raise RuntimeError(f"{case.id} failed under bubblewrap: {done.stderr}")
         last_line = done.stdout.splitlines()[-1]
         _check(case, ast.literal_eval(last_line))
 

@@ -1,5 +1,6 @@
 """Runs several simulations at once, each in a child: one takes seconds, and holds the interpreter's lock."""
 
+import gc
 import pickle
 import subprocess
 import sys
@@ -32,4 +33,5 @@ def _run_in_child(simulation: Simulation) -> Prediction:
 
 
 if __name__ == "__main__":
+    gc.disable()  # It would take a tenth of this short process's time.
     sys.stdout.buffer.write(pickle.dumps(pickle.load(sys.stdin.buffer).run()))
