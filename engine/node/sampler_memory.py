@@ -109,9 +109,16 @@ class SamplerMemory:
             "weights": weights,
             "cache": cache_tokens * self._token_bytes,
             "decoding": running * self._row_bytes(),
-            "prefill": _WORKSPACE_BYTES + prefill_tokens * activations,
+            "prefill": _WORKSPACE_BYTES + prefill_tokens * activations + self._scores_bytes(),
             "sync": self._sync_bytes(),
         }
+
+    def _scores_bytes(self) -> float:
+        """The scores of the longest prefill, if the model has no fused kernel for them."""
+        measured = self._shape.activations
+        if not self._builtin or not measured:
+            return 0
+        return self._config.value_bytes * measured.pair * self._config.selfplay.longest**2
 
     def _row_bytes(self) -> float:
         """What a running sample takes beside its cache: logits, probabilities and logprobs, and more."""

@@ -88,9 +88,8 @@ def _decode_alone(cache: PagedCache, pages: Sequence[Page]) -> Attend:
         layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
     ) -> Tensor:
         cache.write(layer, last_places, key, value)
-        keys_1KTD, values_1KTD = cache.read(layer, places_2KT[..., -window:] if window else places_2KT).split(
-            1
-        )
+        seen_2KT = places_2KT[..., -window:] if window else places_2KT
+        keys_1KTD, values_1KTD = cache.read(layer, seen_2KT).split(1)
         _, K, D = key.shape
         output = scaled_dot_product_attention(query.reshape(1, K, -1, D), keys_1KTD, values_1KTD, scale=scale)
         return output.reshape(query.shape)
