@@ -1,15 +1,17 @@
 """The plain path beside the packed one, on a model that can take either."""
 
 from collections.abc import Iterator
+from functools import partial
 from random import Random
 
 import torch
 
+from bench.decoding import sampled_tokens
 from bench.learner import learner_step, start_lone_rank
 from bench.timing import CPU_PRECISION, SMALL_MODEL, Measurement, Work, compare, use_one_core
 from engine.config import Config, LearnerSettings
 from engine.learning.trainer import Trainer
-from engine.messages import Batch, Request, Sample, Update
+from engine.messages import Batch, Sample, Update
 from engine.model.folder import fetch
 from engine.model.loading import load_model, torch_dtype
 from engine.model.structure import Model, shape_of
@@ -45,15 +47,7 @@ def _sampling(model: Model, prompts: list[list[int]]) -> Work:
     tokenizer = Tokenizer(fetch(SMALL_MODEL), chat=False)
     tokenizer.end_ids.clear()
     decoder = Decoder(model, tokenizer, cpu_budget(_CONFIG, shape_of(model)))
-
-    def sample() -> int:
-        for ticket, prompt in enumerate(prompts):
-            decoder.submit(ticket, Request(prompt=prompt, n=8, max_tokens=_RESPONSE_TOKENS))
-        while not decoder.idle:
-            decoder.advance()
-        return len(prompts) * 8 * _RESPONSE_TOKENS
-
-    return sample
+    return partial(sampled_tokens, decoder, prompts, samples=8, limit=_RESPONSE_TOKENS)
 
 
 def _training(model: Model, prompts: list[list[int]]) -> Work:

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from transformers import AutoModelForCausalLM
 
+from bench.decoding import sampled_tokens
 from bench.timing import CPU_PRECISION, SMALL_MODEL, Measurement, compare, use_one_core
 from engine.config import Config
-from engine.messages import Request
 from engine.model.folder import fetch
 from engine.model.loading import load_model, torch_dtype
 from engine.model.survey import read_shape
@@ -66,15 +66,8 @@ def against_generate(name: str, load: SamplingLoad, decoder: Decoder, peer_model
     mask_BT = torch.arange(longest, 0, -1) <= torch.tensor(lengths)[:, None]
 
     def ours() -> int:
-        for ticket, length in enumerate(lengths):
-            prompt = ids_BT[ticket, -length:].tolist()
-            request = Request(prompt=prompt, n=load.samples, max_tokens=load.new_tokens, seed=ticket)
-            decoder.submit(ticket, request)
-        tokens = 0
-        while not decoder.idle:
-            for _, completions in decoder.advance():
-                tokens += sum(len(completion.tokens) for completion in completions)
-        return tokens
+        prompts = [ids_BT[row, -length:].tolist() for row, length in enumerate(lengths)]
+        return sampled_tokens(decoder, prompts, samples=load.samples, limit=load.new_tokens)
 
     @torch.inference_mode()
     def peer() -> int:

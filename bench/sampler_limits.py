@@ -9,9 +9,9 @@ from random import Random
 
 import transformers
 
+from bench.decoding import sampled_tokens
 from bench.timing import CPU_PRECISION, SMALL_MODEL, Measurement, compare, use_one_core
 from engine.config import Config
-from engine.messages import Request
 from engine.model.folder import fetch
 from engine.model.loading import torch_dtype
 from engine.model.structure import PACKED_ATTENTION
@@ -60,11 +60,5 @@ def run() -> Iterator[Measurement]:
 
 
 def _sample(decoder: Decoder, *, requests: int, limit: int) -> int:
-    for ticket in range(requests):
-        prompt = Random(ticket).choices(range(_VOCABULARY), k=_PROMPT_TOKENS)
-        decoder.submit(ticket, Request(prompt=prompt, n=_SAMPLES, max_tokens=limit, seed=ticket))
-    tokens = 0
-    while not decoder.idle:
-        for _, completions in decoder.advance():
-            tokens += sum(len(completion.tokens) for completion in completions)
-    return tokens
+    prompts = [Random(seed).choices(range(_VOCABULARY), k=_PROMPT_TOKENS) for seed in range(requests)]
+    return sampled_tokens(decoder, prompts, samples=_SAMPLES, limit=limit)

@@ -9,6 +9,7 @@ from statistics import median
 import torch
 import transformers
 
+from bench.decoding import complete
 from bench.learner import best_matmul_rate, start_lone_rank
 from bench.step_loads import LOADS, StepLoad, reward
 from bench.timing import CPU_PRECISION, SMALL_MODEL, Measurement, take_turns, use_one_core, versus
@@ -16,7 +17,7 @@ from bench.trl_peer import best_pass_size, trl_step
 from engine.config import Config, LearnerSettings
 from engine.learning.publishing import Publisher
 from engine.learning.trainer import Trainer
-from engine.messages import Batch, LearnerSetup, Published, Request, Sample, Update
+from engine.messages import Batch, LearnerSetup, Published, Sample, Update
 from engine.model.folder import locate_whole
 from engine.model.loading import load_model, load_to_train
 from engine.model.survey import read_shape
@@ -90,19 +91,15 @@ class _AzrStep:
     def _roll_out(self) -> list[Rollout]:
         load = self._load
         prompts = self._prompt_tokenizer(load.prompts)["input_ids"]
-        for ticket, prompt in enumerate(prompts):
-            seed = self._version * len(prompts) + ticket
-            request = Request(prompt=prompt, n=load.samples, max_tokens=load.new_tokens, seed=seed)
-            self._decoder.submit(ticket, request)
+        first_seed = self._version * len(prompts)
+        replies = complete(
+            self._decoder, prompts, samples=load.samples, limit=load.new_tokens, first_seed=first_seed
+        )
         rollouts = []
-        while not self._decoder.idle:
-            for ticket, completions in self._decoder.advance():
-                prompt = prompts[ticket]
-                rollouts += [
-                    Rollout(prompt, done, self._tokenizer.decode(done.tokens)) for done in completions
-                ]
-                lengths = [len(done.tokens) for done in completions]
-                self.flops += self._shape.training_flops(len(prompt), lengths) / 3  # the forward pass's
+        for prompt, completions in zip(prompts, replies, strict=True):
+            rollouts += [Rollout(prompt, done, self._tokenizer.decode(done.tokens)) for done in completions]
+            lengths = [len(done.tokens) for done in completions]
+            self.flops += self._shape.training_flops(len(prompt), lengths) / 3  # the forward pass's
         return rollouts
 
     def _sync(self, update: Update) -> None:

@@ -36,6 +36,11 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     return f" Choose from: {', '.join(listed)}." if listed else ""
 
 
+def last_words(output: str, status: int) -> str:
+    """What a failed process said last or, if it said nothing, its exit status."""
+    return output.strip().rpartition("\n")[2] or f"exit status {status}"
+
+
 def require(module: str, extra: str) -> Any:
     """Imports a module that one of azr's extras installs."""
     try:

@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 
 from engine.config import Precision
-from engine.errors import AzrError
+from engine.errors import AzrError, last_words
 from engine.node.children import python_module
 from engine.store.checkpoints import Checkpoints
 from engine.store.run import Run
@@ -18,10 +18,8 @@ def export_in_child(run: Run, version: int, folder: Path, dtype: Precision, adap
         command.append("--adapter")
     result = subprocess.run([*command, str(run.path), str(folder.resolve())], capture_output=True, text=True)
     if result.returncode:
-        cause = result.stderr.strip().rpartition("\n")[2].removeprefix("azr: ")
-        raise AzrError(
-            f"Cannot copy the weights of {run.path}: {cause or f'exit status {result.returncode}'}"
-        )
+        cause = last_words(result.stderr, result.returncode).removeprefix("azr: ")
+        raise AzrError(f"Cannot copy the weights of {run.path}: {cause}")
 
 
 def renew_model(directory: RunDir) -> None:

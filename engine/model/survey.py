@@ -15,7 +15,7 @@ import msgspec
 import xxhash
 lazy from huggingface_hub.constants import HF_ASSETS_CACHE
 
-from engine.errors import AzrError
+from engine.errors import AzrError, last_words
 from engine.model.files import CONFIG, TensorIndex, read_index
 from engine.model.shape import Shape
 
@@ -107,6 +107,6 @@ def _run_child(folder: Path, asked: bytes) -> bytes:
     except subprocess.TimeoutExpired:
         raise AzrError(f"transformers took over {_PATIENCE_SECONDS} s to read {folder}.") from None
     if child.returncode:
-        cause = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise AzrError(f"transformers could not read {folder}: {cause or f'exit status {child.returncode}'}")
+        cause = last_words(child.stderr.decode(errors="replace"), child.returncode)
+        raise AzrError(f"transformers could not read {folder}: {cause}")
     return child.stdout

@@ -12,7 +12,7 @@ from typing import Any
 
 import trio
 
-from engine.errors import Died
+from engine.errors import Died, last_words
 from engine.node.link import ChildLink
 
 # Leaves a watcher in the child's process group, which kills the group once the engine's end of its standard
@@ -83,8 +83,7 @@ def _cause_of_death(status: int, log: Path, start: int) -> str:
         file.seek(max(start, log.stat().st_size - 16384))
         tail = re.sub(r"\[rank\d+\]: ", "", file.read().decode(errors="replace"))
     errors = _ERROR_LINE.findall(tail)
-    last_line = tail.strip().rpartition("\n")[2] or f"exit status {status}"
-    last = errors[-1] if errors else last_line
+    last = errors[-1] if errors else last_words(tail, status)
     last = last.removeprefix("engine.errors.AzrError: ")[:500].rstrip(".")
     if status >= 0:
         return f"stopped: {last}."

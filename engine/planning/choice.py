@@ -49,12 +49,15 @@ def cost_of_builtin(config: Config, hardware: Hardware) -> str:
     """What a settled layout on GPUs loses by the built-in sampler, in words."""
     if not hardware.shape.packed:
         return "it decodes this model one request at a time, which leaves a GPU nearly idle"
-    seconds = Simulation(config, hardware, Workload()).run().step_seconds
-    cost = f"simulated, a step takes {seconds:,.0f} s"
     with_sglang = replace(config, sampler=replace(config.sampler, backend="sglang"))
-    if hardware.least_memory(with_sglang) > hardware.card.memory:
+    sglang_fits = hardware.least_memory(with_sglang) <= hardware.card.memory
+    variants = [config, with_sglang] if sglang_fits else [config]
+    predictions = run_all([Simulation(variant, hardware, Workload()) for variant in variants])
+    seconds = predictions[0].step_seconds
+    cost = f"simulated, a step takes {seconds:,.0f} s"
+    if not sglang_fits:
         return cost
-    gain = seconds / Simulation(with_sglang, hardware, Workload()).run().step_seconds
+    gain = seconds / predictions[1].step_seconds
     return f"{cost}, which is {gain:.1f}x as long as with SGLang in the same layout"
 
 

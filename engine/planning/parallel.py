@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from engine.errors import AzrError
+from engine.errors import AzrError, last_words
 from engine.node.children import python_module
 from engine.planning.simulation import Prediction, Simulation
 from sandbox import usable_cores
@@ -26,8 +26,8 @@ def run_all(simulations: Sequence[Simulation]) -> list[Prediction]:
 def _run_in_child(simulation: Simulation) -> Prediction:
     child = subprocess.run(python_module(__name__), input=pickle.dumps(simulation), capture_output=True)
     if child.returncode:
-        cause = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise AzrError(f"A simulation failed: {cause or f'exit status {child.returncode}'}")
+        cause = last_words(child.stderr.decode(errors="replace"), child.returncode)
+        raise AzrError(f"A simulation failed: {cause}")
     prediction: Prediction = pickle.loads(child.stdout)
     return prediction
 

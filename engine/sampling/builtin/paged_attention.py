@@ -124,13 +124,12 @@ class _Decoding:
         self._ends = [_CacheEnd(pages, data, readers, positions, heads) for pages, data in cache.ends()]
 
         # One more meeting, which has no weight, pads the samples that have fewer pages than the most.
-        sizes = [end.meetings for end in self._ends]
-        self._padding = sum(sizes)
-        self._outputs_XD = torch.empty(self._padding + 1, cache.data.shape[-1], device=device)
-        self._best_scores_X = torch.full([self._padding + 1], -torch.inf, device=device)
-        self._best_shares_X = torch.ones(self._padding + 1, device=device)
+        padding = sum(end.meetings for end in self._ends)
+        self._outputs_XD = torch.empty(padding + 1, cache.data.shape[-1], device=device)
+        self._best_scores_X = torch.full([padding + 1], -torch.inf, device=device)
+        self._best_shares_X = torch.ones(padding + 1, device=device)
         most_pages = max(sum(len(passage.pages) for passage in history.passages) for history in histories)
-        meetings_RNH = torch.full([len(histories), most_pages, heads], self._padding, device=device)
+        meetings_RNH = torch.full([len(histories), most_pages, heads], padding, device=device)
         first = 0
         for end in self._ends:
             own = slice(first, first + end.meetings)
