@@ -3,10 +3,10 @@
 import random
 
 import torch
-from torch.distributed.tensor import distribute_tensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from engine.config import Config, SelfPlay
-from engine.learning.trainer import MASTER, Trainer
+from engine.learning.trainer import MASTER, Trainer, whole
 from engine.messages import Batch, RankBudget, Sample, Update
 from engine.model.loading import load_to_train
 from tests.tiny import adapted, perturbed, plain_distributions, plain_logprobs, plain_model, trained
@@ -85,7 +85,10 @@ def gradient_error(folder, settings, precision="float32", device=CPU, sizes=(4, 
     trainer = make_trainer(folder, settings, precision, device, budget=budget)
     for name, parameter in trained(reference).items():
         master = trainer.state()[name + MASTER]
-        master.copy_(distribute_tensor(parameter.detach(), master.device_mesh, master.placements))
+        value = parameter.detach()
+        if isinstance(master, DTensor):
+            value = distribute_tensor(value, master.device_mesh, master.placements)
+        master.copy_(value)
     trainer.score([1, 2, 3])  # as before every step of a run
     first = trainer.accumulate(Batch("first", samples[: sizes[0]]), Update())
     second = trainer.accumulate(Batch("second", samples[sizes[0] :], last=True), Update())
@@ -93,5 +96,5 @@ def gradient_error(folder, settings, precision="float32", device=CPU, sizes=(4, 
     pairs = zip(trained(trainer.model).values(), trained(reference).values(), strict=True)
     for ours, theirs in pairs:
         assert ours.dtype == ours.grad.dtype == torch.float32
-        errors.append(float((ours.grad.full_tensor().cpu() - theirs.grad).norm() / theirs.grad.norm()))
+        errors.append(float((whole(ours.grad).cpu() - theirs.grad).norm() / theirs.grad.norm()))
     return max(errors)

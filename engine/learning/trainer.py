@@ -5,7 +5,6 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 from random import Random
-from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -24,6 +23,7 @@ from engine.messages import Batch, BatchStats, CheckText, RankBudget, Sample, Up
 from engine.model import lora
 from engine.model.forward import hidden_states, plain_logits
 from engine.model.loading import torch_dtype
+from engine.model.memory import computes_with_masters
 from engine.model.structure import Model, blocks, is_packed, shape_of
 
 MASTER = "/master"  # ends a weight's key in a checkpoint
@@ -76,6 +76,7 @@ class Trainer:
         self._mesh = init_device_mesh(device.type, (self._ranks,))
         self._shape = shape_of(model)
         self._budget = budget
+        self._computes_with_masters = computes_with_masters(config, self._ranks, budget)
 
         self.adapter = lora.adapter_config(model, settings) if settings.lora_rank else None
         if self.adapter:
@@ -132,7 +133,7 @@ class Trainer:
         """Updates the weights, and returns the gradient's norm. None: it was not finite, so nothing moved."""
         self._optimizer.param_groups[0]["lr"] = learning_rate
         clipped = nn.utils.clip_grad_norm_(self._masters.values(), self._settings.max_grad_norm, foreach=True)
-        norm = cast(DTensor, clipped).full_tensor()
+        norm = whole(clipped)
         finite = bool(norm.isfinite())
         if finite:
             self._optimizer.step()
@@ -164,10 +165,9 @@ class Trainer:
             mine = deal_tensors(self._masters, holders)[self._rank]
             self._snapshot = host_tensors(mine, self._dtype, pinned=on_gpu)
         for name, master in self._masters.items():
-            shard = master.detach().to(self._dtype)
-            whole = cast(DTensor, shard).full_tensor()
+            gathered = whole(master.detach().to(self._dtype))
             if name in self._snapshot:
-                self._snapshot[name].copy_(whole, non_blocking=True)
+                self._snapshot[name].copy_(gathered, non_blocking=True)
         if on_gpu:
             torch.cuda.synchronize(self._device)
         return dict(self._snapshot)
@@ -192,9 +192,11 @@ class Trainer:
     def _shard_policy(self) -> FSDPModule:
         frozen = {weight for weight in self.model.parameters() if not weight.requires_grad}
         # Frozen weights that fit are kept whole on each rank, and are never gathered or copied.
-        whole = frozen if self._budget.whole_weights or self._ranks == 1 else set()
-        for weight in frozen:
-            weight.data = weight.data.to(self._device if whole else weight.device, self._dtype)
+        unsharded = frozen if self._budget.whole_weights or self._ranks == 1 else set()
+        if self._computes_with_masters:
+            unsharded = set(self.model.parameters())
+        for weight in frozen | unsharded:
+            weight.data = weight.data.to(self._device if unsharded else weight.device, self._dtype)
         for block in blocks(self.model):
             for part in block.children():
                 if self._settings.compile and not hasattr(part, "layer_idx"):  # attention's runs differ
@@ -203,19 +205,19 @@ class Trainer:
                 block.forward = partial(checkpoint, block.forward, use_reentrant=False)
             # A block at a time, so that no rank holds the whole model in fp32.
             _make_masters(block)
-            self._shard(block, reshard_after_forward=not self._budget.whole_weights, whole=whole)
+            self._shard(block, reshard_after_forward=not self._budget.whole_weights, unsharded=unsharded)
         _make_masters(self._policy)
-        return self._shard(self._policy, reshard_after_forward=False, whole=whole)
+        return self._shard(self._policy, reshard_after_forward=False, unsharded=unsharded)
 
     def _shard(
-        self, module: nn.Module, reshard_after_forward: bool, whole: set[nn.Parameter] | None = None
+        self, module: nn.Module, reshard_after_forward: bool, unsharded: set[nn.Parameter] | None = None
     ) -> FSDPModule:
         return fully_shard(
             module,
             mesh=self._mesh,
             mp_policy=MixedPrecisionPolicy(self._dtype, torch.float32, cast_forward_inputs=False),
             reshard_after_forward=reshard_after_forward,
-            ignored_params=whole,
+            ignored_params=unsharded,
         )
 
     def _make_optimizer(self) -> torch.optim.AdamW:
@@ -229,6 +231,11 @@ class Trainer:
             moments = {name: torch.zeros_like(master) for name in ("exp_avg", "exp_avg_sq")}
             optimizer.state[master] = {"step": torch.zeros((), device=self._device), **moments}
         return optimizer
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """All of a tensor, which every rank must ask for together if it is sharded."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def _make_masters(module: nn.Module) -> None:

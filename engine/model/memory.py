@@ -11,6 +11,11 @@ _LOGIT_BYTES = 3 * _FP32  # a logprob, a probability and their product
 _SMALL_BYTES = 100e6  # cuBLAS's workspaces, a pack's indices, and the weights of norms and biases
 
 
+def computes_with_masters(config: Config, ranks: int, budget: RankBudget) -> bool:
+    """Whether passes use the master weights themselves. A lone rank in fp32 has nothing to gather or cast."""
+    return ranks == 1 and config.dtype == "float32" and budget.whole_weights
+
+
 def rank_bytes(shape: Shape, config: Config, ranks: int, budget: RankBudget) -> dict[str, float]:
     """The peak of a rank's tensors, by part, in a pass that holds the longest sample."""
     rank = _RankMemory(shape, config, ranks, budget)
@@ -40,6 +45,7 @@ class _RankMemory:
         self._response_tokens = config.selfplay.max_response_tokens
         self._trained = shape.trained_parameters(config.learner.lora_rank)
         self._ends = shape.parameters - shape.layers * shape.layer_parameters  # the embedding and the head
+        self._uses_masters = computes_with_masters(config, ranks, budget)
         self._in_full = not config.learner.lora_rank
         # Whether the frozen base stays whole on each rank, where it is never gathered.
         self._whole_base = not self._in_full and (budget.whole_weights or ranks == 1)
@@ -56,6 +62,8 @@ class _RankMemory:
 
     def gathered(self) -> float:
         """The whole weights that passes compute with and, with room, the rest of the whole gradients."""
+        if self._uses_masters:
+            return 0
         if self._budget.whole_weights:
             gradients = _FP32 * self._trained * (1 - 1 / self._ranks) if self._budget.whole_gradients else 0
             return self._value * self._trained + gradients

@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from engine.config import Config, LearnerSettings
 from engine.learning.checkpoint import CheckpointWriter, read_weights, restore
 from engine.learning.publishing import Publisher
-from engine.learning.trainer import MASTER
+from engine.learning.trainer import MASTER, whole
 from engine.messages import Batch, LearnerSetup, ModelSource, Sample, Update
 from engine.model.survey import read_shape
 from tests.naive import BUDGETS, gradient_error, make_samples, make_trainer
@@ -160,12 +160,10 @@ def test_two_ranks_give_the_gradients_of_one_and_their_checkpoint_resumes_on_one
 
 def step_on(folder, sample, **settings):
     trainer = make_trainer(folder, LearnerSettings(**settings), temperature=1.0)
-    before = [parameter.full_tensor().clone() for parameter in trainer.model.parameters()]
+    before = [whole(parameter).clone() for parameter in trainer.model.parameters()]
     trainer.accumulate(Batch("only", [sample], last=True), Update())
     norm = trainer.step(1e-6)
-    moved = [
-        (p.full_tensor() != old).flatten() for p, old in zip(trainer.model.parameters(), before, strict=True)
-    ]
+    moved = [(whole(p) != old).flatten() for p, old in zip(trainer.model.parameters(), before, strict=True)]
     return norm, float(torch.cat(moved).float().mean())
 
 

@@ -56,7 +56,7 @@ def measure(make_model, config, ranks, budget, passes):
             trainer = Trainer(model, config, torch.device("cpu"), budget)
             starting = meter.take_peak()
             for weight in model.parameters():
-                if not isinstance(weight, DTensor):  # It is frozen, and on a GPU would have been copied.
+                if not isinstance(weight, DTensor):  # It is not sharded, and on a GPU would have been copied.
                     meter.count(weight.untyped_storage())
                     starting += weight.nbytes
 
@@ -128,6 +128,7 @@ def test_the_plan_covers_the_peak_of_three_layers_closely(case):
         Case("1.5B", recompute=False),
         Case("1.5B", lora_rank=16, recompute=False),
         Case("1.5B", precision="float32"),
+        Case("1.5B", precision="float32", keeps="gradients"),
         Case("1.5B", lora_rank=16, precision="float32"),
         Case("1.5B", ranks=2, precision="float32", keeps="gradients"),
     ],
