@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 from types import FunctionType
 from typing import Any, Literal, get_args, get_origin
+from urllib.parse import urlsplit
 
 import msgspec
 from msgspec.structs import FieldInfo, fields
@@ -254,6 +255,16 @@ def _check_together(config: Config) -> None:
             raise AzrError("sampler.urls holds a password, which would be stored. Set AZR_SGLANG_API_KEY.")
         if not url.startswith(("http://", "https://")):
             raise AzrError(f"Bad value {url!r} in sampler.urls. Did you mean http://{url}?")
+        if not _is_address(url):
+            raise AzrError(f"Bad value {url!r} in sampler.urls. It must be like http://HOST:PORT, in ASCII.")
     for key, entries in (("selfplay.kinds", play.kinds), ("sampler.urls", sampler.urls)):
         if len(set(entries)) < len(entries):
             raise AzrError(f"{key} lists an entry twice. Remove one.")
+
+
+def _is_address(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        return bool(parts.hostname) and parts.port != 0 and parts.netloc.isascii() and " " not in parts.netloc
+    except ValueError:  # The port is no number, or a bracket is open.
+        return False

@@ -51,6 +51,7 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path):
         ("[selfplay]\nsolver_samples = 9", "at most selfplay.probes, which is 8"),
         ("[sampler]\nbackend = 'builtin'\nurls = ['http://127.0.0.1:1']", 'Set sampler.backend = "sglang"'),
         ("[sampler]\nbackend = 'sglang'\nurls = ['localhost:1']", "Did you mean http://localhost:1?"),
+        ("[sampler]\nurls = ['http://localhost:port']", "must be like http://HOST:PORT"),
         ("placement = 'turns'\n[learner]\nlauncher = ['torchrun']\nranks = 2", "Remove learner.launcher"),
         ("[selfplay]\nkinds = 'deduction, abduction'", 'Did you mean ["deduction", "abduction"]?'),
         ("steps = ", "line 2"),

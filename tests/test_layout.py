@@ -63,7 +63,7 @@ def test_imports_point_one_way():
 def test_the_algorithm_knows_no_torch_http_or_sql():
     used = {name.split(".")[0] for _, tree in sources("engine/selfplay") for name in imports(tree)}
     assert "trio" in used
-    assert used.isdisjoint({"torch", "transformers", "httpx2", "sqlite3"})
+    assert used.isdisjoint({"torch", "transformers", "h11", "sqlite3"})
 
 
 def test_no_two_classes_share_a_name():

@@ -6,7 +6,6 @@ from contextlib import asynccontextmanager
 from functools import partial
 from types import SimpleNamespace
 
-import httpx2
 import pytest
 import trio
 from msgspec.structs import replace
@@ -17,6 +16,7 @@ from engine.messages import CheckText, Request, Weights
 from engine.node.restarts import Restarts
 from engine.sampling.sglang import http
 from engine.sampling.sglang.checksums import CheckedPush
+from engine.sampling.sglang.connection import Connection, CutOff, HttpReply, Unreachable
 from engine.sampling.sglang.fleet import Fleet, Member
 from engine.sampling.sglang.launch import FleetLauncher
 from engine.sampling.sglang.server import SglangServer
@@ -29,6 +29,10 @@ VERSION_3 = Weights(3, "", {})
 ADAPTER_3 = Weights(3, "", {}, adapter=True, check=CheckText([1, 2], [-2.0]))
 
 
+def reply_with(status, text="", **fields):
+    return HttpReply(status, (json.dumps(fields) if fields else text).encode())
+
+
 def generated(version, finish="length", check_logprob=-2.0):
     meta = {
         "input_token_logprobs": [[None, 1, None], [check_logprob, 2, None]],
@@ -36,7 +40,7 @@ def generated(version, finish="length", check_logprob=-2.0):
         "output_token_logprobs": [[-0.5, 11, None], [-1.5, 12, None]],
         "weight_versions": [{"version": version, "start": 0, "end": 2}],
     }
-    return httpx2.Response(200, json={"meta_info": meta})
+    return reply_with(200, meta_info=meta)
 
 
 @pytest.fixture
@@ -44,25 +48,25 @@ def fleet_of(monkeypatch):
     """Opens a fleet on version 3. A server's `faults` are its next replies to /generate."""
     servers = {}
 
-    async def answer(request):
-        server, route = servers[request.url.port], request.url.path[1:]
-        body = json.loads(request.content or "{}")
-        server.keys[route] = request.headers.get("authorization")
+    async def answer(connection, _method, route, headers, content):
+        server = servers[connection._url.port]
+        body = json.loads(content or "{}")
+        server.keys[route] = headers.get("authorization")
         await trio.sleep(float("inf") if server.frozen else 1)
         server.calls.append(body.get("mode", route))
         if route in ("pause_generation", "continue_generation"):
             server.paused = route == "pause_generation"
         if route == "health" and (server.paused or not server.healthy):
-            return httpx2.Response(503)
+            return reply_with(503)
         while route == "generate" and server.paused:  # noqa: ASYNC110
             await trio.sleep(1)
         server.version = body.get("weight_version", server.version)
         if route == "load_lora_adapter":
             server.adapters.append(body["lora_name"])
         if route != "generate":
-            return httpx2.Response(200, json={"ranks": [], "data": [], "weight_version": server.version})
+            return reply_with(200, ranks=[], data=[], weight_version=server.version)
         if body["lora_path"] not in (None, *server.adapters):
-            return httpx2.Response(400, text="Got LoRA adapter that has never been loaded")
+            return reply_with(400, text="Got LoRA adapter that has never been loaded")
         server.bodies.append(body)
         reply = server.faults.pop(0) if server.faults else generated(server.version)
         if isinstance(reply, Exception):
@@ -91,11 +95,11 @@ def fleet_of(monkeypatch):
             with trio.fail_after(100 * PATIENCE):
                 yield fleet, *servers.values()
 
-    monkeypatch.setattr(http, "_connector", lambda: partial(httpx2.MockTransport, answer))
+    monkeypatch.setattr(Connection, "call", answer)
     return open_fleet
 
 
-@pytest.mark.parametrize("fault", [httpx2.ReadError("reset"), httpx2.Response(503), generated("3", "abort")])
+@pytest.mark.parametrize("fault", [CutOff("reset"), reply_with(503), generated("3", "abort")])
 async def test_a_passing_fault_is_retried(autojump_clock, fleet_of, fault):
     async with fleet_of(1) as (fleet, server):
         server.faults = [fault, fault]
@@ -108,11 +112,11 @@ async def test_a_passing_fault_is_retried(autojump_clock, fleet_of, fault):
 @pytest.mark.parametrize(
     ("reply", "cause", "tries"),
     [
-        (httpx2.ReadError("reset"), "Cannot reach SGLang at http://127.0.0.1:1: reset", 5),
-        (httpx2.ConnectError("refused"), "refused. That is 4 times since the last checkpoint", 4),
-        (httpx2.Response(400, json={"error": "too long"}), "400.*too long", 1),
-        (httpx2.Response(401), "refused the key.*AZR_SGLANG_API_KEY", 1),
-        (httpx2.Response(200, text="<html>"), "cannot read", 1),
+        (CutOff("reset"), "Cannot reach SGLang at http://127.0.0.1:1: reset", 5),
+        (Unreachable("refused"), "refused. That is 4 times since the last checkpoint", 4),
+        (reply_with(400, error="too long"), "400.*too long", 1),
+        (reply_with(401), "refused the key.*AZR_SGLANG_API_KEY", 1),
+        (reply_with(200, text="<html>"), "cannot read", 1),
     ],
 )
 async def test_a_lasting_fault_is_raised_with_its_cause(autojump_clock, fleet_of, reply, cause, tries):
@@ -134,7 +138,7 @@ async def test_requests_go_by_load_and_each_stays_whole(autojump_clock, fleet_of
 
 async def test_a_retry_goes_to_another_server(autojump_clock, fleet_of):
     async with fleet_of(2) as (fleet, failing, healthy):
-        failing.faults = [httpx2.Response(503)] * 9
+        failing.faults = [reply_with(503)] * 9
         await fleet.sample(REQUEST)
     assert (len(failing.bodies), len(healthy.bodies)) == (1, 1)
 
