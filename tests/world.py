@@ -71,6 +71,9 @@ class World:
     async def encode(self, text):
         return list(text.encode())
 
+    async def decode_all(self, samples):
+        return list(map(self.decode, samples))
+
     def decode(self, ids):
         return bytes(ids).decode()
 

@@ -148,7 +148,8 @@ class Answerer:
             step=-1,  # Publishing waits for these, so they go first.
             seed=rng_for(self.config.seed, "evaluation", name, first).getrandbits(63),
         )
-        return [self.tokenizer.decode(completion.tokens) for completion in await self.sample(request)]
+        completions = await self.sample(request)
+        return await self.tokenizer.decode_all([completion.tokens for completion in completions])
 
 
 def _digest(text: str) -> str:

@@ -196,7 +196,9 @@ class Trainer:
         if self._computes_with_masters:
             unsharded = set(self.model.parameters())
         for weight in frozen | unsharded:
-            weight.data = weight.data.to(self._device if unsharded else weight.device, self._dtype)
+            device = self._device if unsharded else weight.device
+            # As it was loaded, a weight may be a mapping of its file, and no master may stay that.
+            weight.data = weight.data.to(device, self._dtype, copy=weight.requires_grad)
         for block in blocks(self.model):
             for part in block.children():
                 if self._settings.compile and not hasattr(part, "layer_idx"):  # attention's runs differ

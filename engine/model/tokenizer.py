@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from copy import copy
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -62,8 +63,13 @@ class Tokenizer:
         reply = self._ids(opening, framed=False)
         return self._head_ids + self._ids(text, framed=False) + self._tail_ids + reply
 
+    async def decode_all(self, samples: Sequence[Sequence[int]]) -> list[str]:
+        """Each sample's text, without special tokens other than the think and answer tags."""
+        decode = partial(self._tokenizer.decode_batch, samples, skip_special_tokens=True)
+        return list(await trio.to_thread.run_sync(decode))
+
     def decode(self, ids: Sequence[int]) -> str:
-        """A sample's text, without special tokens other than the think and answer tags."""
+        """As `decode_all`, for one sample, but it blocks."""
         return str(self._tokenizer.decode(ids, skip_special_tokens=True))
 
     def spell_out(self, prompts: Sequence[Sequence[int]]) -> list[str]:

@@ -17,6 +17,8 @@ _MALLOC_TUNABLES = {
     "tcache_count": 0,
     "mxfast": 0,
 }
+# A CPU's passes also ask again and again for tensors past any threshold, such as the head's gradient.
+_MALLOC_TUNABLES_ON_CPU = _MALLOC_TUNABLES | {"mmap_max": 0}
 _LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 _ALLOCATOR = "PYTORCH_CUDA_ALLOC_CONF"
 _LOCAL_RANKS = re.compile(r"--nproc[-_]per[-_]node[= ]+(\d+)")
@@ -31,15 +33,14 @@ class Devices:
 
     def env(self, loopback: bool = True) -> dict[str, str]:
         """The process's environment. With `loopback`, collectives stay off the node's other interfaces."""
+        tunables = _MALLOC_TUNABLES if self.gpus else _MALLOC_TUNABLES_ON_CPU
         return (_LOOPBACK if loopback else {}) | {
             "CUDA_VISIBLE_DEVICES": ",".join(self.gpus),
             "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # as NVML counts
             "OMP_NUM_THREADS": str(self.threads),
             "MKL_NUM_THREADS": str(self.threads),
             "TOKENIZERS_PARALLELISM": "false",
-            "GLIBC_TUNABLES": ":".join(
-                f"glibc.malloc.{name}={value}" for name, value in _MALLOC_TUNABLES.items()
-            ),
+            "GLIBC_TUNABLES": ":".join(f"glibc.malloc.{name}={value}" for name, value in tunables.items()),
             # oneDNN keeps a kernel for each shape, and packed shapes rarely come twice.
             "LRU_CACHE_CAPACITY": "128",
             "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128",

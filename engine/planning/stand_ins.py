@@ -50,8 +50,8 @@ class ModelTokenizer:
         start = self._batches.index(text) * _BATCH_STRIDE + next(self._numbers)  # No two prompts are equal.
         return range(start, start + min(self._workload.prompt(text), self._longest))
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return ""
+    async def decode_all(self, samples: Sequence[Sequence[int]]) -> list[str]:
+        return [""] * len(samples)
 
     def response_lengths(self, request: Request) -> list[int]:
         """Draws the length of each sample. The prompt's ids tell the batch that it belongs to."""

@@ -172,4 +172,5 @@ class Game(Struct):
             seed=rng.getrandbits(63),
         )
         completions = await self.sample(request)
-        return [Rollout(prompt, done, self.prompter.tokenizer.decode(done.tokens)) for done in completions]
+        texts = await self.prompter.tokenizer.decode_all([done.tokens for done in completions])
+        return [Rollout(prompt, done, text) for done, text in zip(completions, texts, strict=True)]

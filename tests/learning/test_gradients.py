@@ -3,6 +3,7 @@
 import math
 import os
 import shutil
+from functools import partial
 from itertools import chain, product
 from pathlib import Path
 
@@ -149,13 +150,31 @@ def test_two_ranks_give_the_gradients_of_one_and_their_checkpoint_resumes_on_one
     torch.multiprocessing.spawn(compare_on_rank, (tiny, tmp_path), nprocs=2)
     for lora_rank in (0, 4):
         folder = tmp_path / f"lora-{lora_rank}"
-        first = read_weights(folder / "partial-1", torch.float32)
-        unbroken = read_weights(folder / "partial-3-last", torch.float32)
-        shutil.rmtree(folder / "partial-2")
-        shutil.rmtree(folder / "partial-3-last")
-        train_and_save(tiny, lora_rank, folder, version=1)
-        for name, resumed in read_weights(folder / "partial-3-last", torch.float32).items():
-            assert (resumed - unbroken[name]).norm() < 0.01 * (first[name] - unbroken[name]).norm(), name
+        assert_resumes(folder, partial(train_and_save, tiny, lora_rank, folder, version=1))
+
+
+def resume_on_rank(rank, folder, checkpoints):
+    dist.init_process_group("gloo", init_method=f"file://{checkpoints}/rendezvous", rank=rank, world_size=2)
+    os.environ["LOCAL_WORLD_SIZE"] = "2"
+    train_and_save(folder, 0, checkpoints, version=1)
+    dist.destroy_process_group()
+
+
+def test_a_lone_ranks_checkpoint_resumes_on_two(one_rank, tiny, tmp_path):
+    folder = tmp_path / "checkpoints"
+    train_and_save(tiny, 0, folder)
+    assert_resumes(folder, lambda: torch.multiprocessing.spawn(resume_on_rank, (tiny, folder), nprocs=2))
+
+
+def assert_resumes(folder, resume):
+    """Going on from the first checkpoint ends where the unbroken run did."""
+    first = read_weights(folder / "partial-1", torch.float32)
+    unbroken = read_weights(folder / "partial-3-last", torch.float32)
+    shutil.rmtree(folder / "partial-2")
+    shutil.rmtree(folder / "partial-3-last")
+    resume()
+    for name, resumed in read_weights(folder / "partial-3-last", torch.float32).items():
+        assert (resumed - unbroken[name]).norm() < 0.01 * (first[name] - unbroken[name]).norm(), name
 
 
 def step_on(folder, sample, **settings):

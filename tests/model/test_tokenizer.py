@@ -63,7 +63,9 @@ async def test_tags_that_are_special_tokens_are_written_and_read_as_such(tiny, t
     ours = Tokenizer(tmp_path, chat=False)
     reply = "<think>Hm.</think><answer>3</answer>"
     assert await ours.encode(reply) == theirs.encode(reply)
-    assert tagged_answer(ours.decode([*theirs.encode(reply), END])) == "3"
+    ids = [*theirs.encode(reply), END]
+    assert tagged_answer(ours.decode(ids)) == "3"
+    assert await ours.decode_all([ids, [END]]) == [reply, ""]
 
 
 @pytest.mark.parametrize("preset", ["paper", "paper-3b", "paper-14b", "official"])

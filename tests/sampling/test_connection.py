@@ -1,5 +1,6 @@
 """A connection against real sockets: each way in which a server replies, or fails to."""
 
+import resource
 import ssl
 import subprocess
 from contextlib import asynccontextmanager, closing, suppress
@@ -9,6 +10,7 @@ import pytest
 import trio
 import trio.testing
 
+from engine.errors import AzrError
 from engine.sampling.sglang import connection
 from engine.sampling.sglang.connection import Connection, CutOff, Unreachable
 from engine.support.concurrency import background
@@ -95,6 +97,17 @@ async def test_a_cancelled_call_closes_its_socket_and_leaves_nothing_for_the_nex
 async def test_a_port_with_no_server_is_unreachable():
     with pytest.raises(Unreachable, match="refused"):
         await call(Connection(urlsplit(f"http://127.0.0.1:{free_port()}")))
+
+
+async def test_a_want_of_descriptors_is_not_blamed_on_the_server():
+    opened = Connection(urlsplit(f"http://127.0.0.1:{free_port()}"))
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+    try:
+        with pytest.raises(AzrError, match="ulimit"):
+            await call(opened)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
 @pytest.fixture

@@ -31,9 +31,11 @@ async def prepare(client: Client, dtype: Precision) -> SenderSetup:
     with suppress(AzrError):
         await client.post("destroy_weights_update_group", group_name=GROUP)
     info = msgspec.json.decode(await client.get("server_info"), type=_Info)
+    found = await trio.socket.getaddrinfo(urlsplit(client.url).hostname, 9)
+    family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)  # IPv4, if it has that
     # Connecting a datagram socket sends nothing, and shows which of this node's addresses faces the server.
-    with trio.socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        await probe.connect((urlsplit(client.url).hostname, 9))
+    with trio.socket.socket(family, socket.SOCK_DGRAM) as probe:
+        await probe.connect(address)
         return SenderSetup(probe.getsockname()[0], GROUP, 1 + info.tp_size, dtype)
 
 

@@ -3,6 +3,7 @@
 A full client's pool, locks and tracing took more of the engine's time than all of the algorithm.
 """
 
+import errno
 import math
 import ssl
 from collections.abc import Mapping
@@ -14,7 +15,7 @@ from urllib.parse import SplitResult, quote
 import h11
 import trio
 
-from engine.errors import first
+from engine.errors import AzrError, first
 
 _CONNECT_SECONDS = 30  # Only connecting has a limit here. A call's deadline is its caller's.
 _IDLE_SECONDS = 3  # SGLang drops a connection that has been idle for 5.
@@ -45,10 +46,10 @@ class Connection:
         self._fresh_until = -math.inf
 
     async def call(self, method: str, route: str, headers: Mapping[str, str], body: bytes) -> HttpReply:
-        stream = await self._ready_stream()
         framing = {"host": self._url.netloc, "content-length": str(len(body))}
         target = quote(f"{self._url.path}/{route}", safe="/%")
         try:
+            stream = await self._ready_stream()
             request = h11.Request(method=method, target=target, headers=[*framing.items(), *headers.items()])
             await self._send(stream, request, body)
             reply = await self._receive(stream)
@@ -76,21 +77,27 @@ class Connection:
             if trio.current_time() < self._fresh_until and not was_dropped:
                 return self._stream
         self.close()
-        try:
-            with trio.fail_after(_CONNECT_SECONDS):
-                self._stream = await self._connect()
-        except (OSError, trio.TooSlowError, trio.BrokenResourceError) as failure:
-            raise Unreachable(_cause(failure)) from None
-        self._protocol = h11.Connection(h11.CLIENT)
-        return self._stream
+        with trio.move_on_after(_CONNECT_SECONDS):
+            self._stream = await self._connect()
+            self._protocol = h11.Connection(h11.CLIENT)
+            return self._stream
+        raise Unreachable(f"no answer in {_CONNECT_SECONDS} s")
 
     async def _connect(self) -> trio.abc.Stream:
         host = self._url.hostname or ""
-        self._socket = await trio.open_tcp_stream(host, self._url.port or _DEFAULT_PORTS[self._url.scheme])
-        if self._url.scheme == "http":
-            return self._socket
-        secured = trio.SSLStream(self._socket, _tls_context(), server_hostname=host, https_compatible=True)
-        await secured.do_handshake()
+        port = self._url.port or _DEFAULT_PORTS[self._url.scheme]
+        try:
+            self._socket = await trio.open_tcp_stream(host, port)
+            if self._url.scheme == "http":
+                return self._socket
+            secured = trio.SSLStream(
+                self._socket, _tls_context(), server_hostname=host, https_compatible=True
+            )
+            await secured.do_handshake()
+        except (OSError, trio.BrokenResourceError) as failure:
+            if getattr(_root(failure), "errno", None) == errno.EMFILE:  # The server is not to blame.
+                raise AzrError("Each open sample needs a socket. Raise the limit, `ulimit -Hn`.") from None
+            raise Unreachable(_cause(failure)) from None
         return secured
 
     async def _send(self, stream: trio.abc.Stream, request: h11.Request, body: bytes) -> None:
@@ -122,7 +129,11 @@ def _tls_context() -> ssl.SSLContext:
     return ssl.create_default_context()
 
 
+def _root(failure: BaseException) -> BaseException:
+    """The error that lies beneath trio's own."""
+    return first(failure.__cause__ or failure)
+
+
 def _cause(failure: BaseException) -> str:
-    """The words of the error that lies beneath trio's own."""
-    root = first(failure.__cause__ or failure)
+    root = _root(failure)
     return str(root).rstrip(".") or type(root).__name__
