@@ -65,8 +65,10 @@ def test_every_dashboard_query_returns_data_from_a_real_run(azr, lottery, sglang
             return [row for row in json.load(reply)["data"]["result"] if row["value"][1] != "NaN"]
 
     def scraped():
+        # SGLang's scheduler sets its gauges only now and then.
+        signs = ("rate(sglang:generation_tokens_total[1m])", "sglang:token_usage", "azr_steps_finished > 3")
         try:
-            return result("rate(sglang:generation_tokens_total[1m])") and result("azr_steps_finished > 3")
+            return all(map(result, signs))
         except URLError:
             return False
 
