@@ -190,15 +190,13 @@ class Trainer:
         return copy
 
     def _shard_policy(self) -> FSDPModule:
-        frozen = {weight for weight in self.model.parameters() if not weight.requires_grad}
-        # Frozen weights that fit are kept whole on each rank, and are never gathered or copied.
-        unsharded = frozen if self._budget.whole_weights or self._ranks == 1 else set()
-        if self._computes_with_masters:
-            unsharded = set(self.model.parameters())
-        for weight in frozen | unsharded:
-            device = self._device if unsharded else weight.device
-            # As it was loaded, a weight may be a mapping of its file, and no master may stay that.
-            weight.data = weight.data.to(device, self._dtype, copy=weight.requires_grad)
+        unsharded = self._unsharded_weights()
+        for weight in self.model.parameters():
+            if weight in unsharded:
+                # As it was loaded, a weight may be a mapping of its file, and no master may stay that.
+                weight.data = weight.data.to(self._device, self._dtype, copy=weight.requires_grad)
+            elif not weight.requires_grad:
+                weight.data = weight.data.to(self._dtype)
         for block in blocks(self.model):
             for part in block.children():
                 if self._settings.compile and not hasattr(part, "layer_idx"):  # attention's runs differ
@@ -210,6 +208,14 @@ class Trainer:
             self._shard(block, reshard_after_forward=not self._budget.whole_weights, unsharded=unsharded)
         _make_masters(self._policy)
         return self._shard(self._policy, reshard_after_forward=False, unsharded=unsharded)
+
+    def _unsharded_weights(self) -> set[nn.Parameter]:
+        """The weights that each rank keeps whole, and that are never gathered or copied."""
+        if self._computes_with_masters:
+            return set(self.model.parameters())
+        if self._budget.whole_weights or self._ranks == 1:
+            return {weight for weight in self.model.parameters() if not weight.requires_grad}
+        return set()
 
     def _shard(
         self, module: nn.Module, reshard_after_forward: bool, unsharded: set[nn.Parameter] | None = None

@@ -2,7 +2,7 @@
 
 import os
 import signal
-from contextlib import aclosing
+from contextlib import closing
 from pathlib import Path
 
 import psutil
@@ -90,7 +90,7 @@ async def test_runs_attach_to_a_server_with_a_key_and_leave_it_serving(
             own, "own", config, tiny, Devices([], 1), budget, key=KEY, scratch=tmp_path
         )
         attach = sets(f"precision=bfloat16 sampler.backend=sglang sampler.urls=['{url}']")
-        async with aclosing(Client(url, KEY)) as client:
+        with closing(Client(url, KEY)) as client:
             while not await SglangServer(client).answers("model_info"):  # noqa: ASYNC110
                 await trio.sleep(0.25)
             command = [

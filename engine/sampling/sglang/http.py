@@ -35,7 +35,7 @@ class Client:
     async def post(self, route: str, **body: Any) -> bytes:
         return await self._call("POST", route, msgspec.json.encode(body))
 
-    async def aclose(self) -> None:
+    def close(self) -> None:
         while self._idle:
             self._idle.pop().close()
 

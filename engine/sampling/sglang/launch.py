@@ -4,7 +4,7 @@ import os
 import resource
 import secrets
 from collections.abc import AsyncIterator
-from contextlib import aclosing, asynccontextmanager
+from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -62,7 +62,7 @@ class FleetLauncher:
                 server = SglangServer(Client(urls[index]))
             else:
                 server, process_id = await self._start(children, index)
-            async with aclosing(server.client):
+            with closing(server.client):
                 self.activity.servers[_name(index)] = server.url
                 if urls:
                     await self._await_users_server(server, has_served)
