@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from copy import copy
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from engine.errors import AzrError
 from engine.model.survey import read_turn
 
 _TAGS = ("<think>", "</think>", "<answer>", "</answer>")
+_PART_OF_A_CHARACTER = "\N{REPLACEMENT CHARACTER}"
 
 
 class Tokenizer:
@@ -44,6 +45,7 @@ class Tokenizer:
         # This one goes on reading the template's special tokens as such.
         self._for_turns = copy(self._tokenizer) if self.chat else None
         self._tokenizer.encode_special_tokens = True
+        self._token_text = cache(lambda token: self.decode([token]))
 
     async def encode(self, text: str, opening: str | None = None) -> list[int]:
         """Plain `text` or, given the `opening` of a reply, a user's turn in the chat template."""
@@ -65,6 +67,12 @@ class Tokenizer:
 
     async def decode_all(self, samples: Sequence[Sequence[int]]) -> list[str]:
         """Each sample's text, without special tokens other than the think and answer tags."""
+        if isinstance(self._tokenizer.decoder, tokenizers.decoders.ByteLevel):
+            # Such tokens read the same alone as together, unless they split a character.
+            # Joining their texts takes a third of the library's time.
+            texts = ["".join(map(self._token_text, tokens)) for tokens in samples]
+            if not any(_PART_OF_A_CHARACTER in text for text in texts):
+                return texts
         decode = partial(self._tokenizer.decode_batch, samples, skip_special_tokens=True)
         return list(await trio.to_thread.run_sync(decode))
 

@@ -1,5 +1,6 @@
 import json
 from pathlib import Path
+from random import Random
 
 import pytest
 import tokenizers
@@ -84,3 +85,27 @@ async def test_a_turn_has_the_ids_of_transformers_where_a_space_joins_the_word_a
     theirs = PreTrainedTokenizerFast(tokenizer_object=pieces, eos_token="</s>", chat_template=template)
     theirs.save_pretrained(tmp_path)
     assert await Tokenizer(tmp_path).encode("Hi", "<think>") == theirs.encode("[INST] Hi[/INST]<think>")
+
+
+async def test_a_character_that_takes_several_tokens_is_decoded_whole(tiny):
+    tokenizer = Tokenizer(tiny)
+    texts = ["plain", "3 → é", "cut"]
+    samples = [await tokenizer.encode(text) for text in texts]
+    assert len(samples[1]) > len(texts[1])
+    assert await tokenizer.decode_all(samples) == texts
+
+
+async def test_any_ids_are_decoded_as_transformers_does(tiny):
+    theirs = AutoTokenizer.from_pretrained(tiny)
+    ours = Tokenizer(tiny)
+    rng = Random(0)
+    for _ in range(500):
+        ids = rng.choices(range(len(theirs) + 8), k=rng.randrange(5))  # A model's head may be wider.
+        assert await ours.decode_all([ids]) == [theirs.decode(ids, skip_special_tokens=True)]
+
+
+async def test_a_space_that_belongs_to_the_word_after_it_is_decoded(tmp_path):
+    pieces = tokenizers.Tokenizer(tokenizers.models.Unigram([("▁return", -1.0), ("▁x", -1.0)]))
+    pieces.decoder = tokenizers.decoders.Metaspace(prepend_scheme="first")
+    pieces.save(str(tmp_path / "tokenizer.json"))
+    assert await Tokenizer(tmp_path, chat=False).decode_all([[0, 1]]) == ["return x"]
