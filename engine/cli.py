@@ -11,6 +11,7 @@ import sys
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Literal, NoReturn
+lazy from importlib import metadata
 
 from cyclopts import App, Parameter, validators
 lazy import msgspec
@@ -25,6 +26,7 @@ lazy from engine.planning.text import describe
 app = App(
     name="azr",
     help="Absolute Zero self-play: one model proposes Python tasks and solves them.",
+    version=lambda: metadata.version("azr"),
     suppress_keyboard_interrupt=False,
 )
 
