@@ -22,6 +22,8 @@ from tests.tiny import make_model
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path.read_text() for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
 LANGUAGES = ("sh", "python", "toml", "console")
+# Their examples train runs of their own, which takes minutes.
+SLOW_PAGES = ("configuration.md", "evaluation.md", "monitoring.md", "plugins.md", "precision.md", "runs.md")
 # The commands that are not run here, and why.
 NOT_RUN = {
     r"make train ARGS=.*sglang": "tests/runtime trains on SGLang with these settings",
@@ -57,6 +59,14 @@ def commands(page):
             command = re.sub(r"\s+# .*", "", line)
             if not any(re.match(pattern, command) for pattern in NOT_RUN):
                 yield "azr train config.toml" if command == "make train" else command
+
+
+def pages_with_examples():
+    return [
+        pytest.param(page, marks=[pytest.mark.soak] if page in SLOW_PAGES else [])
+        for page in PAGES
+        if any(examples(page, language) for language in LANGUAGES)
+    ]
 
 
 def shortened(command):
@@ -95,7 +105,7 @@ def shell(tmp_path_factory):
     return run
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if any(examples(page, kind) for kind in LANGUAGES)])
+@pytest.mark.parametrize("page", pages_with_examples())
 def test_the_examples_run(shell, page):
     subprocess.run(["rm", "-rf", shell.folder / "stack"], check=True)  # Two pages write it.
     script = []
